@@ -1,0 +1,75 @@
+"""What a cache says of itself and of each split."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+BACKGROUND = "__background__"
+
+Task = Literal["predcls", "sgcls", "sgdet"]
+ScoreKind = Literal["softmax", "sigmoid"]
+
+Coverage = Literal["all", "best", "sampled", "annotated"]
+"""Which pairs a split holds.
+
+`all`: every candidate that the model offers, which for a one-stage model is a sparse set. `best`: each
+image's best candidates, with a bound on the others. `sampled` and `annotated` pairs were chosen with
+the ground truth, so ranking them would overstate recall.
+"""
+
+
+class Header(BaseModel):
+    """The facts that hold for every split of one cache.
+
+    Attributes:
+        model: what tables call the model.
+        classes, predicates: names, with the background at index 0 whatever `has_background` says.
+        has_background: whether the logits have P + 1 columns, the first for "no relation", or P.
+        feature_width: entries of a stored union feature; 0 if there are none.
+        fingerprints: digests of what made the cache, by name: `model`, `data`, `features`.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    model: str
+    task: Task
+    classes: tuple[str, ...]
+    predicates: tuple[str, ...]
+    score_kind: ScoreKind = "softmax"
+    has_background: bool = True
+    feature_width: int = 0
+    fingerprints: dict[str, str] = {}
+
+    @property
+    def num_predicates(self) -> int:
+        """P, without the background."""
+        return len(self.predicates) - 1
+
+    @property
+    def logit_width(self) -> int:
+        return self.num_predicates + self.has_background
+
+
+class Manifest(BaseModel):
+    """The last thing written to a split: its parts in order, and their totals.
+
+    Attributes:
+        source: a digest of the data and settings that the split was made from.
+        ground_truth: a digest of the image sizes and annotations, equal across caches of the same images
+            in the same order.
+        arrays: the names of the arrays that each part has.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    coverage: Coverage
+    source: str
+    ground_truth: str
+    parts: tuple[str, ...]
+    arrays: tuple[str, ...]
+    images: int
+    pairs: int
+    relations: int
+    stored_bytes: int

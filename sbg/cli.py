@@ -1,0 +1,54 @@
+"""The `sbg` command. Each subcommand parses, calls one function and prints."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from sbg.errors import UserError
+
+# In the order of a user's work. The modules import torch only inside their commands.
+_COMMANDS = {
+    "demo": "demo",
+    "init": "init",
+    "train-detector": "train_detector",
+    "train-sgg": "train_sgg",
+    "extract": "extract",
+    "import": "import_outputs",
+    "train-bgan": "train_bgan",
+    "eval": "evaluate",
+    "table": "table",
+    "ablate": "ablate",
+    "predict": "predict",
+    "cache": "cache",
+}
+
+
+class Commands(click.Group):
+    """Loads subcommands on demand and turns a user's mistake into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return import_module(f"sbg.commands.{_COMMANDS[cmd_name]}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError) as error:
+            from sbg.cache_schema import CacheError
+
+            if not isinstance(error, UserError | CacheError | OSError):
+                raise
+            raise click.ClickException(" ".join(str(error).splitlines())) from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sbg")
+def main() -> None:
+    """Fine-grained scene graphs: cache a frozen model's outputs once, then train and score corrections."""

@@ -1,0 +1,36 @@
+"""Options that several commands share, and how they combine with `sbg.toml`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from sbg.settings import Settings
+
+DEFAULT_CONFIG = Path("sbg.toml")
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+TASK = click.Choice(["predcls", "sgcls", "sgdet"])
+
+config_option = click.option("--config", type=FILE, help="The settings file.  [default: sbg.toml]")
+cache_option = click.option(
+    "--cache", metavar="PATH", help="A folder or an s3:// address.  [default: the settings', or cache.zarr]"
+)
+
+
+def project_settings(config: Path | None, cache: str | None = None) -> "Settings":
+    """The settings of a command that cannot work without them."""
+    from sbg.settings import load_settings
+
+    settings = load_settings(config or DEFAULT_CONFIG)
+    return settings.model_copy(update={"cache": cache}) if cache else settings
+
+
+def optional_settings(config: Path | None, cache: str | None = None) -> "Settings":
+    """The settings of a command that also runs without a settings file."""
+    from sbg.settings import Settings
+
+    if config or DEFAULT_CONFIG.is_file():
+        return project_settings(config, cache)
+    return Settings(cache=cache) if cache else Settings()

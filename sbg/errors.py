@@ -1,0 +1,5 @@
+"""The error that a user can mend."""
+
+
+class UserError(ValueError):
+    """A mistake in the user's files or options. Its message is one line: file, record, cause and remedy."""

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from sbg.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of golden cases and real annotations."""
+    folder = Path(os.environ.get("SBG_SHARED", Path(__file__).parents[2] / "shared")).resolve()
+    if not folder.is_dir():
+        reason = f"no golden data at {folder}; set SBG_SHARED"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sbg():
+    """Runs a command that must succeed and returns what it printed."""
+
+    def run(*arguments):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def refused():
+    """Runs a command that must stop with a one-line error and returns that line."""
+
+    def run(*arguments):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code != 0, result.output
+        line = result.stderr.strip().splitlines()[-1]
+        assert line.startswith("Error: "), result.output
+        return line
+
+    return run
