@@ -27,7 +27,10 @@ class Header(BaseModel):
         classes, predicates: names, with the background at index 0 whatever `has_background` says.
         has_background: whether the logits have P + 1 columns, the first for "no relation", or P.
         feature_width: entries of a stored union feature; 0 if there are none.
-        fingerprints: digests of what made the cache, by name: `model`, `data`, `features`.
+        feature_source: whether they are the relation model's own, or pooled from the backbone.
+        precision: what the model computed in. Logits are stored as float32 either way.
+        fingerprints: digests of what made the cache, by name: `model` and `data`.
+        tables: the group that holds the cache-wide arrays, if there are any.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -40,7 +43,10 @@ class Header(BaseModel):
     score_kind: ScoreKind = "softmax"
     has_background: bool = True
     feature_width: int = 0
+    feature_source: Literal["model", "backbone"] = "model"
+    precision: Literal["float32", "mixed"] = "float32"
     fingerprints: dict[str, str] = {}
+    tables: str | None = None
 
     @property
     def num_predicates(self) -> int:
@@ -60,6 +66,7 @@ class Manifest(BaseModel):
         ground_truth: a digest of the image sizes and annotations, equal across caches of the same images
             in the same order.
         arrays: the names of the arrays that each part has.
+        tables: the group that holds training statistics derived from this split or given with it.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -73,3 +80,9 @@ class Manifest(BaseModel):
     pairs: int
     relations: int
     stored_bytes: int
+    tables: str | None = None
+
+    @property
+    def bundles(self) -> tuple[str, ...]:
+        """Every group that belongs to the split."""
+        return (*self.parts, self.tables) if self.tables else self.parts

@@ -1,0 +1,136 @@
+"""A Zarr group that is written once, named after its content and committed last.
+
+Zarr reads a missing chunk as zeros, and two writers on one array lose data. So a bundle is encoded in
+memory and its `zarr.json`, which lists every other key's checksum, is stored after all the rest. Its name
+ends in a digest of those checksums: writers that meet on one name are writing the same bytes.
+"""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+import zarr
+from zarr.codecs import BloscCodec
+from zarr.core.buffer import Buffer
+from zarr.storage import MemoryStore
+
+from sbg.cache_schema.errors import DamageError
+from sbg.cache_schema.part import Array
+from sbg.cache_schema.store import Store
+
+METADATA_KEY = "zarr.json"
+_CHUNK_BYTES = 64 << 20
+_REPAIR = "run the command that wrote it again, or copy the cache again"
+
+
+def digest(value: Any) -> str:
+    """A short digest of anything that JSON can hold."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def group_metadata(attributes: Mapping[str, Any]) -> bytes:
+    """The `zarr.json` of a group."""
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=1).encode()
+
+
+def read_attributes(store: Store, key: str) -> dict[str, Any] | None:
+    """The attributes in the `zarr.json` at `key`; None if there is no such key."""
+    data = store.get(key)
+    if data is None:
+        return None
+    try:
+        return dict(json.loads(data).get("attributes", {}))
+    except (ValueError, TypeError, AttributeError):
+        raise DamageError(f"{store.location}/{key} is cut short or altered; {_REPAIR}") from None
+
+
+def write_bundle(
+    store: Store,
+    stem: str,
+    arrays: Mapping[str, Array],
+    attributes: Mapping[str, Any] | None = None,
+    axes: Mapping[str, tuple[str, ...]] | None = None,
+) -> str:
+    """Store `arrays` as the group `<stem>-<digest>` and return that path. `axes` names their dimensions."""
+    encoded: dict[str, Buffer] = {}
+    group = zarr.create_group(MemoryStore(encoded))
+    for name, array in arrays.items():
+        row_bytes = max(1, math.prod(array.shape[1:]) * array.itemsize)
+        chunks = (min(len(array), _CHUNK_BYTES // row_bytes), *array.shape[1:])
+        stored = group.create_array(
+            name,
+            shape=array.shape,
+            dtype=array.dtype,
+            chunks=tuple(max(1, length) for length in chunks),
+            # Floats shrink little under any codec, so they get the one that decodes fastest.
+            compressors=BloscCodec(
+                cname="lz4" if array.dtype.kind == "f" else "zstd", clevel=3, shuffle="shuffle"
+            ),
+            chunk_key_encoding={"name": "default", "separator": "."},
+            dimension_names=axes[name] if axes else tuple(f"{name}_{axis}" for axis in range(array.ndim)),
+            config={"write_empty_chunks": True},
+        )
+        if array.size:
+            stored[...] = array
+    del encoded[METADATA_KEY]
+    commit = {
+        **(attributes or {}),
+        "stored_bytes": sum(map(len, encoded.values())),
+        "checksums": {key: _checksum(value) for key, value in sorted(encoded.items())},
+    }
+    path = f"{stem}-{digest(commit)}"
+    store.put_many({f"{path}/{key}": value for key, value in encoded.items()})
+    store.put(f"{path}/{METADATA_KEY}", group_metadata(commit))
+    return path
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A committed bundle. Nothing of it is decoded before its checksum has been compared."""
+
+    store: Store
+    path: str
+    attributes: dict[str, Any]
+
+    @classmethod
+    def open(cls, store: Store, path: str) -> Self:
+        key = f"{path}/{METADATA_KEY}"
+        attributes = read_attributes(store, key)
+        if attributes is None:
+            raise DamageError(f"{store.location}/{key} is missing; {_REPAIR}")
+        if not path.endswith(digest(attributes)):
+            raise DamageError(f"{store.location}/{key} is altered; {_REPAIR}")
+        return cls(store, path, attributes)
+
+    @property
+    def array_names(self) -> set[str]:
+        return {key.partition("/")[0] for key in self.attributes["checksums"]}
+
+    def read(self, names: Collection[str]) -> dict[str, Array]:
+        encoded = MemoryStore(self._fetch(names), read_only=True)
+        return {
+            name: np.asarray(zarr.open_array(encoded, path=name, mode="r", zarr_format=3)[...])
+            for name in names
+        }
+
+    def verify(self) -> None:
+        self._fetch(self.array_names)
+
+    def _fetch(self, names: Collection[str]) -> dict[str, Buffer]:
+        checksums = self.attributes["checksums"]
+        keys = [key for key in checksums if key.partition("/")[0] in names]
+        values = {}
+        for key, value in zip(keys, self.store.get_many(f"{self.path}/{key}" for key in keys), strict=True):
+            if value is None or _checksum(value) != checksums[key]:
+                fault = "missing" if value is None else "cut short or altered"
+                raise DamageError(f"{self.store.location}/{self.path}/{key} is {fault}; {_REPAIR}")
+            values[key] = value
+        return values
+
+
+def _checksum(value: Buffer) -> str:
+    return xxhash.xxh3_64_hexdigest(value.as_numpy_array().data)

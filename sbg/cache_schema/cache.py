@@ -1,0 +1,220 @@
+"""Opening a cache and reading it."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from sbg.cache_schema.bundle import (
+    METADATA_KEY,
+    Bundle,
+    digest,
+    group_metadata,
+    read_attributes,
+    write_bundle,
+)
+from sbg.cache_schema.errors import CacheError, DamageError
+from sbg.cache_schema.header import FORMAT_VERSION, Header, Manifest
+from sbg.cache_schema.part import FEATURE_ARRAYS, Array, Part
+from sbg.cache_schema.store import Store
+from sbg.cache_schema.tables import FrequencyTable, Projection
+
+Model = TypeVar("Model", bound=BaseModel)
+
+GENERATORS = "generators"
+TABLES = "tables"
+_GENERATOR_SUFFIX = ".safetensors"
+_SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
+
+
+def sealed(content: Mapping[str, Any]) -> bytes:
+    """The `zarr.json` of the root or of a split, with a checksum of its own."""
+    return group_metadata({"sbg": content, "checksum": digest(content)})
+
+
+class Cache:
+    """One model's outputs on one task, in a folder or at an `s3://` address.
+
+    Every read compares checksums, so damage raises `DamageError` and is never read as data.
+    """
+
+    def __init__(self, location: str | Path) -> None:
+        self.store = Store(location)
+        self.location = self.store.location
+        attributes = read_attributes(self.store, METADATA_KEY)
+        if attributes is None or "sbg" not in attributes:
+            raise CacheError(
+                f"{self.location}: no cache there; run `sbg extract` or `sbg import`, or set --cache"
+            )
+        version = attributes["sbg"].get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CacheError(f"{self.location}: format version {version} comes from a newer sbg; upgrade sbg")
+        self.header = self._unseal(Header, attributes, METADATA_KEY)
+
+    @classmethod
+    def find(cls, location: str | Path) -> Self | None:
+        """The cache at `location`, or None if one can be made there."""
+        store = Store(location)
+        names = store.children("")
+        if METADATA_KEY in names:
+            return cls(location)
+        # Tables and a partial header are what a creation that was killed leaves behind.
+        if any(not name.startswith((f"{TABLES}-", "zarr.", ".")) for name in names):
+            raise CacheError(f"{store.location} holds other files and no cache; choose another --cache")
+        return None
+
+    @classmethod
+    def open_or_create(cls, location: str | Path, header: Header, tables: Mapping[str, Array]) -> Self:
+        """The cache at `location`, made if need be. One with another header is refused."""
+        cache = cls.find(location)
+        if cache is None:
+            store = Store(location)
+            path = write_bundle(store, TABLES, tables) if tables else None
+            store.put_if_absent(METADATA_KEY, sealed(header.model_dump(mode="json") | {"tables": path}))
+            cache = cls(location)
+        cache.require_header(header)
+        return cache
+
+    def require_header(self, header: Header) -> None:
+        """Refuse outputs of another model, data set or feature layout than this cache holds."""
+        ours, theirs = (
+            other.model_dump(exclude={"tables", "fingerprints"})
+            | {f"{name} fingerprint": value for name, value in other.fingerprints.items()}
+            for other in (self.header, header)
+        )
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                values = (
+                    ""
+                    if name in ("classes", "predicates")
+                    else f" ({ours.get(name)}, now {theirs.get(name)})"
+                )
+                raise CacheError(
+                    f"{self.location} was made with a different {name.replace('_', ' ')}{values}; "
+                    "choose another --cache, or delete this one"
+                )
+
+    def begun_splits(self) -> list[str]:
+        """Every split with anything written, finished or not."""
+        names = self.store.children("")
+        splits = [
+            name
+            for name in names
+            if name != GENERATORS and not name.startswith(f"{TABLES}-") and "." not in name
+        ]
+        return sorted(splits, key=lambda name: _SPLIT_ORDER.get(name, len(_SPLIT_ORDER)))
+
+    def splits(self) -> list[str]:
+        """The finished splits."""
+        return [
+            split for split in self.begun_splits() if self.store.get(f"{split}/{METADATA_KEY}") is not None
+        ]
+
+    def manifest(self, split: str) -> Manifest:
+        key = f"{split}/{METADATA_KEY}"
+        attributes = read_attributes(self.store, key)
+        if attributes is not None:
+            return self._unseal(Manifest, attributes, key)
+        if split in self.begun_splits():
+            raise CacheError(
+                f"{self.location}: split {split} is unfinished; run the command that began it again"
+            )
+        raise CacheError(
+            f"{self.location} has no split {split}; run `sbg extract --split {split}` or `sbg import`"
+        )
+
+    def parts(
+        self, split: str, features: Collection[str] = frozenset(), order: Iterable[int] | None = None
+    ) -> Iterator[Part]:
+        """Stream a split, reading one part ahead.
+
+        Args:
+            features: which of `FEATURE_ARRAYS` to read; the others are None.
+            order: the parts to read, by position. Default: all, in order.
+        """
+        manifest = self.manifest(split)
+        if missing := set(features) - set(manifest.arrays):
+            raise CacheError(
+                f"{self.location}: split {split} has no {min(missing)}; write a cache that has them"
+            )
+        names = [name for name in manifest.arrays if name in features or name not in FEATURE_ARRAYS]
+
+        def read(position: int) -> Part:
+            bundle = Bundle.open(self.store, f"{split}/{manifest.parts[position]}")
+            return Part(
+                image_ids=tuple(bundle.attributes["image_ids"]),
+                file_names=tuple(bundle.attributes["file_names"]),
+                **bundle.read(names),
+            )
+
+        def stream() -> Iterator[Part]:
+            with ThreadPoolExecutor(1) as reader:
+                pending = []
+                for position in range(len(manifest.parts)) if order is None else order:
+                    pending.append(reader.submit(read, position))
+                    if len(pending) > 1:
+                        yield pending.pop(0).result()
+                if pending:
+                    yield pending.pop().result()
+
+        return stream()
+
+    def predicate_counts(self) -> Array | None:
+        """(P,) training relations of each predicate; None without a train split."""
+        return self._table("predicate_counts")
+
+    def seen_triplets(self) -> Array | None:
+        """(n, 3) the subject class, object class and predicate of every triplet seen in training."""
+        return self._table("seen_triplets")
+
+    def projection(self) -> Projection | None:
+        """What made the stored union features of the full ones; None if they are stored whole."""
+        mean, matrix = self._table("projection_mean"), self._table("projection_matrix")
+        return None if mean is None or matrix is None else Projection(mean, matrix)
+
+    def frequency_table(self) -> FrequencyTable | None:
+        keys, rows, default = (self._table(f"frequency_{name}") for name in FrequencyTable._fields)
+        return (
+            None if keys is None or rows is None or default is None else FrequencyTable(keys, rows, default)
+        )
+
+    def generator_names(self) -> list[str]:
+        files = self.store.children(GENERATORS)
+        return [name.removesuffix(_GENERATOR_SUFFIX) for name in files if name.endswith(_GENERATOR_SUFFIX)]
+
+    def generator_location(self, name: str) -> str:
+        return f"{self.location}/{GENERATORS}/{name}{_GENERATOR_SUFFIX}"
+
+    def read_generator(self, name: str) -> bytes:
+        data = self.store.get(f"{GENERATORS}/{name}{_GENERATOR_SUFFIX}")
+        if data is None:
+            raise CacheError(f"{self.generator_location(name)}: no such generator; run `sbg train-bgan`")
+        return data
+
+    def write_generator(self, name: str, data: bytes) -> None:
+        self.store.put(f"{GENERATORS}/{METADATA_KEY}", group_metadata({}))
+        self.store.put(f"{GENERATORS}/{name}{_GENERATOR_SUFFIX}", data)
+
+    @cached_property
+    def _table_bundles(self) -> list[Bundle]:
+        """Most binding first: a list of seen triplets that came with a split beats one derived from train."""
+        paths = [
+            f"{split}/{name}" for split in reversed(self.splits()) if (name := self.manifest(split).tables)
+        ]
+        return [Bundle.open(self.store, path) for path in (self.header.tables, *paths) if path]
+
+    def _table(self, name: str) -> Array | None:
+        holders = [bundle for bundle in self._table_bundles if name in bundle.array_names]
+        return holders[0].read([name])[name] if holders else None
+
+    def _unseal(self, model: type[Model], attributes: dict[str, Any], key: str) -> Model:
+        damaged = DamageError(f"{self.location}/{key} is altered; copy the cache again, or write it anew")
+        if digest(attributes.get("sbg")) != attributes.get("checksum"):
+            raise damaged
+        try:
+            return model.model_validate(attributes["sbg"])
+        except ValidationError:
+            raise damaged from None

@@ -1,0 +1,61 @@
+"""`sbg cache info` and `sbg cache verify`."""
+
+from collections.abc import Callable, Iterable
+
+from sbg.cache_schema.bundle import Bundle
+from sbg.cache_schema.cache import Cache
+from sbg.cache_schema.errors import CacheError
+from sbg.cache_schema.weights import decode_generator
+
+
+def describe_cache(cache: Cache) -> list[str]:
+    """What a cache holds, a line for each fact."""
+    header = cache.header
+    features = "none"
+    if header.feature_width:
+        projection = cache.projection()
+        origin = f"projected from {len(projection.mean)}" if projection else "stored whole"
+        features = f"{header.feature_width} float16 a pair, from the {header.feature_source}, {origin}"
+    lines = [
+        f"{cache.location}: format version {header.format_version}",
+        f"model: {header.model}, task: {header.task}",
+        f"vocabulary: {len(header.classes) - 1} classes, {header.num_predicates} predicates",
+        f"scores: {header.score_kind}, {'with' if header.has_background else 'without'} a background column",
+        f"union features: {features}",
+    ]
+    finished = cache.splits()
+    for split in cache.begun_splits():
+        if split not in finished:
+            lines.append(f"{split}: unfinished; run the command that began it again")
+            continue
+        manifest = cache.manifest(split)
+        lines.append(
+            f"{split}: {manifest.images:,} images, {manifest.relations:,} relations, "
+            f"{manifest.pairs:,} pairs ({manifest.coverage}), {manifest.stored_bytes / 1e6:,.1f} MB"
+        )
+    return [*lines, f"generators: {', '.join(cache.generator_names()) or 'none'}"]
+
+
+def verify_cache(cache: Cache, track: Callable[[list[str]], Iterable[str]] = iter) -> list[str]:
+    """Compare every checksum, and return a line for each damaged part or generator and unfinished split.
+
+    `track` wraps the list of parts, to show progress.
+    """
+    problems = []
+    paths = [cache.header.tables] if cache.header.tables else []
+    for split in cache.begun_splits():
+        try:
+            paths += [f"{split}/{name}" for name in cache.manifest(split).bundles]
+        except CacheError as error:
+            problems.append(str(error))
+    for path in track(paths):
+        try:
+            Bundle.open(cache.store, path).verify()
+        except CacheError as error:
+            problems.append(str(error))
+    for name in cache.generator_names():
+        try:
+            decode_generator(cache.read_generator(name), cache.generator_location(name))
+        except CacheError as error:
+            problems.append(str(error))
+    return problems

@@ -1,0 +1,171 @@
+"""One image's outputs, checked once on their way into a cache."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from sbg.cache_schema.errors import CacheError
+from sbg.cache_schema.header import Header
+from sbg.cache_schema.matching import label_pairs, match_detected, match_given
+from sbg.cache_schema.part import COLUMNS, RAGGED_LEVELS, Array, ImageRecord
+
+_AXIS_LENGTHS = {"width_height": 2, "corner": 4, "triplet": 3, "end": 2}
+
+
+def as_numpy(values: Any) -> Array:
+    """An array from a list, an array, or a tensor of any type on any device."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+        return values.numpy()
+    return np.asarray(values)
+
+
+def image_seed(image_id: str) -> int:
+    """A seed that depends on the image alone, so that no draw depends on the order of work."""
+    return xxhash.xxh32_intdigest(image_id.encode())
+
+
+def make_record(
+    header: Header,
+    *,
+    image_id: str | int,
+    size: Any,
+    gt_boxes: Any,
+    gt_labels: Any,
+    gt_relations: Any,
+    pairs: Any,
+    logits: Any,
+    boxes: Any = None,
+    labels: Any = None,
+    scores: Any = None,
+    file_name: str = "",
+    **optional: Any,
+) -> ImageRecord:
+    """Check and copy one image's arrays, which may be lists, arrays or tensors. `Rows` gives their shapes.
+
+    Args:
+        size: width and height.
+        boxes, labels, scores: the model's objects. PredCls needs none of them, and SGCls no boxes: they
+            default to the ground truth.
+        optional: any other array of `COLUMNS`; image-level ones without their first axis. `pair_labels`
+            and `object_sources` are derived unless given.
+    """
+    if unknown := optional.keys() - COLUMNS.keys():
+        raise TypeError(f"unknown arrays: {', '.join(sorted(unknown))}")
+    if header.task != "predcls" and (labels is None or scores is None):
+        raise CacheError(f"image {image_id}: {header.task} needs the objects' predicted labels and scores")
+    if header.task == "sgdet" and boxes is None:
+        raise CacheError(f"image {image_id}: sgdet needs the detected boxes")
+    boxes = gt_boxes if boxes is None else boxes
+    given = {
+        "image_sizes": size,
+        "gt_boxes": gt_boxes,
+        "gt_labels": gt_labels,
+        "gt_relations": gt_relations,
+        "object_boxes": boxes,
+        "object_labels": gt_labels if labels is None else labels,
+        "object_scores": np.ones(len(boxes)) if scores is None else scores,
+        "pairs": pairs,
+        "logits": logits,
+        **optional,
+    }
+    try:
+        arrays = {
+            name: _convert(name, values, header) for name, values in given.items() if values is not None
+        }
+        _check_row_counts(arrays)
+        _check_values(arrays, header)
+    except CacheError as error:
+        raise CacheError(f"image {image_id}: {error}") from None
+
+    if "object_sources" not in arrays:
+        arrays["object_sources"] = _find_sources(arrays, header)
+    if "pair_labels" not in arrays:
+        if header.task == "sgdet":
+            matches = match_detected(arrays["object_boxes"], arrays["gt_boxes"], arrays["gt_labels"])
+        else:
+            matches = match_given(arrays["object_sources"], len(arrays["gt_boxes"]))
+        rng = np.random.default_rng(image_seed(str(image_id)))
+        arrays["pair_labels"] = label_pairs(arrays["pairs"], matches, arrays["gt_relations"], rng)
+    return ImageRecord(image_id=str(image_id), file_name=file_name, **arrays)
+
+
+def _convert(name: str, values: Any, header: Header) -> Array:
+    column = COLUMNS[name]
+    lengths = _AXIS_LENGTHS | {
+        "logit": header.logit_width,
+        "feature": header.feature_width,
+        "predicate": header.num_predicates,
+    }
+    array = as_numpy(values)
+    if array.dtype.kind not in "biuf":
+        raise CacheError(f"{name} must hold numbers, not {array.dtype}")
+    if column.level == "image":
+        array = array[None]
+    if array.size == 0 and all(axis in lengths for axis in column.axes):
+        array = array.reshape(0, *(lengths[axis] for axis in column.axes))
+    if array.ndim != 1 + len(column.axes) or any(
+        length != lengths.get(axis, length) for axis, length in zip(column.axes, array.shape[1:], strict=True)
+    ):
+        expected = ", ".join(["rows", *(str(lengths.get(axis, "any")) for axis in column.axes)])
+        hint = "; check the number of predicates and the background column" if name == "logits" else ""
+        raise CacheError(f"{name} has shape {array.shape}, not ({expected}){hint}")
+    if not np.isfinite(array).all():
+        raise CacheError(f"{name} holds a NaN or an infinity; check the model and its input")
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(column.dtype)
+    if converted.dtype.kind == "i" and not np.array_equal(converted, array):
+        raise CacheError(f"{name} must hold whole numbers that fit {converted.dtype}")
+    if converted.itemsize < array.itemsize and not np.isfinite(converted).all():
+        raise CacheError(
+            f"{name} reaches {np.abs(array).max():.3g}, which overflows {converted.dtype}; scale it down"
+        )
+    return converted
+
+
+def _check_row_counts(arrays: dict[str, Array]) -> None:
+    for name, array in arrays.items():
+        leader = RAGGED_LEVELS.get(COLUMNS[name].level, "image_sizes")
+        if len(array) != len(arrays[leader]):
+            raise CacheError(f"{name} has {len(array)} rows, but {leader} has {len(arrays[leader])}")
+
+
+def _check_values(arrays: dict[str, Array], header: Header) -> None:
+    last_class, last_box = len(header.classes) - 1, len(arrays["gt_boxes"]) - 1
+    local = "indices count from 0 within each image"
+    from_one = "classes and predicates count from 1"
+    ranges = [
+        ("size", arrays["image_sizes"], 1, np.inf, "give the width and height in pixels"),
+        ("gt_labels", arrays["gt_labels"], 1, last_class, from_one),
+        ("labels", arrays["object_labels"], 0, last_class, from_one),
+        ("scores", arrays["object_scores"], 0, np.inf, "give probabilities, not logits"),
+        ("gt_relations", arrays["gt_relations"][:, :2], 0, last_box, local),
+        ("a predicate of gt_relations", arrays["gt_relations"][:, 2], 1, header.num_predicates, from_one),
+        ("pairs", arrays["pairs"], 0, len(arrays["object_boxes"]) - 1, local),
+        ("pair_labels", arrays.get("pair_labels"), 0, header.num_predicates, from_one),
+        ("object_sources", arrays.get("object_sources"), -1, last_box, local),
+    ]
+    for name, values, lowest, highest, remedy in ranges:
+        if values is not None and (wrong := values[(values < lowest) | (values > highest)]).size:
+            raise CacheError(f"{name} holds {wrong[0]}, outside {lowest} to {highest}; {remedy}")
+    for name in ("gt_boxes", "object_boxes"):
+        # A side of x2 - x1 + 1 lets a detector's x2 fall up to a pixel before its x1.
+        if (arrays[name][:, 2:] - arrays[name][:, :2] < -1).any():
+            raise CacheError(f"{name} holds a box that ends before it starts; boxes are x1, y1, x2, y2")
+    pairs = arrays["pairs"].astype(np.int64)
+    if len(np.unique(pairs[:, 0] << 32 | pairs[:, 1])) < len(pairs):
+        raise CacheError("pairs holds one pair twice; give each pair one row of logits")
+
+
+def _find_sources(arrays: dict[str, Array], header: Header) -> Array:
+    """Given boxes are the ground truth's, in its order or else recognised by their corners."""
+    boxes, gt_boxes = arrays["object_boxes"], arrays["gt_boxes"]
+    if header.task == "sgdet" or len(gt_boxes) == 0:
+        return np.full(len(boxes), -1, dtype=np.int32)
+    distances = np.abs(boxes[:, None] - gt_boxes[None]).max(axis=2)
+    nearest = distances.min(axis=1)
+    if len(boxes) == len(gt_boxes) and (distances.diagonal() <= nearest + 1).all():
+        return np.arange(len(boxes), dtype=np.int32)
+    return np.where(nearest <= 1, distances.argmin(axis=1), -1).astype(np.int32)

@@ -1,0 +1,162 @@
+"""Writing a split in committed parts. This one mechanism gives resume, several processes and S3."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import xxhash
+
+from sbg.cache_schema.bundle import METADATA_KEY, Bundle, write_bundle
+from sbg.cache_schema.cache import GENERATORS, TABLES, Cache, sealed
+from sbg.cache_schema.errors import CacheError, DamageError
+from sbg.cache_schema.header import Coverage, Manifest
+from sbg.cache_schema.part import COLUMNS, Array, Part
+
+PART_BYTES = 128 << 20
+PART_IMAGES = 1024
+
+_PART_NAME = re.compile(r"part-(\d+)-[0-9a-f]+")
+# A polynomial hash of the images' digests: it depends on their order, but not on where parts end.
+_HASH_BASE, _HASH_MODULUS = 1_000_003, 2**61 - 1
+
+
+def check_split_name(split: str) -> None:
+    if not re.fullmatch(r"\w[\w-]*", split) or split == GENERATORS or split.startswith(f"{TABLES}-"):
+        raise CacheError(
+            f"{split!r} cannot name a split; use letters, digits, - and _, as in train, val, test"
+        )
+
+
+class SplitWriter:
+    """Writes parts of one split. Any number of these may work on the split at once.
+
+    Args:
+        source: a digest of what the split is made from. Parts of another source are never joined to it.
+    """
+
+    def __init__(self, cache: Cache, split: str, source: str) -> None:
+        check_split_name(split)
+        self._cache, self._store, self._split, self._source = cache, cache.store, split, source
+        self._manifest_key = f"{split}/{METADATA_KEY}"
+
+    def is_finished(self) -> bool:
+        return self._store.get(self._manifest_key) is not None
+
+    def reopen_if_damaged(self) -> None:
+        """Withdraw the commit of each damaged part, and the split's too, so that both are written again."""
+        if self.is_finished():
+            try:
+                manifest = self._cache.manifest(self._split)
+                self._require_source(manifest.source)
+                for name in manifest.bundles:
+                    Bundle.open(self._store, f"{self._split}/{name}").verify()
+                return
+            except DamageError:
+                self._store.delete(self._manifest_key)
+        for bundle in self._committed():
+            try:
+                bundle.verify()
+            except DamageError:
+                self._store.delete(f"{bundle.path}/{METADATA_KEY}")
+
+    def committed_parts(self) -> dict[int, str]:
+        """The name of each committed part, by its position."""
+        parts = {}
+        for bundle in self._committed():
+            self._require_source(bundle.attributes["source"])
+            parts[bundle.attributes["position"]] = bundle.path.rpartition("/")[2]
+        return parts
+
+    def write(self, position: int, part: Part) -> str:
+        """Store and commit `part`, and return its name."""
+        arrays = part.arrays()
+        axes = {
+            name: (COLUMNS[name].level, *COLUMNS[name].axes) if name in COLUMNS else ("image_boundary",)
+            for name in arrays
+        }
+        attributes = {
+            "position": position,
+            "source": self._source,
+            "pairs": len(part.pairs),
+            "relations": len(part.gt_relations),
+            "ground_truth": _hash_ground_truth(part),
+            "image_ids": part.image_ids,
+            "file_names": part.file_names,
+        }
+        path = write_bundle(self._store, f"{self._split}/part-{position:05d}", arrays, attributes, axes)
+        return path.rpartition("/")[2]
+
+    def finish(
+        self, parts: Sequence[str], coverage: Coverage, tables: Mapping[str, Array] | None = None
+    ) -> Manifest:
+        """Commit the split as these parts, unless another process was first. Return what holds."""
+        if not self.is_finished():
+            manifest = self._summarise(parts, coverage, tables)
+            self._store.put_if_absent(self._manifest_key, sealed(manifest.model_dump(mode="json")))
+        manifest = self._cache.manifest(self._split)
+        self._clear_leftovers(manifest)
+        self._require_source(manifest.source)
+        return manifest
+
+    def _summarise(
+        self, parts: Sequence[str], coverage: Coverage, tables: Mapping[str, Array] | None
+    ) -> Manifest:
+        totals = dict.fromkeys(["images", "pairs", "relations", "stored_bytes"], 0)
+        ground_truth = 0
+        for name in parts:
+            bundle = Bundle.open(self._store, f"{self._split}/{name}")
+            facts = bundle.attributes | {"images": len(bundle.attributes["image_ids"])}
+            totals = {key: total + facts[key] for key, total in totals.items()}
+            shift = pow(_HASH_BASE, facts["images"], _HASH_MODULUS)
+            ground_truth = (ground_truth * shift + int(facts["ground_truth"], 16)) % _HASH_MODULUS
+        tables_path = write_bundle(self._store, f"{self._split}/{TABLES}", tables) if tables else None
+        return Manifest(
+            coverage=coverage,
+            source=self._source,
+            ground_truth=f"{ground_truth:016x}",
+            parts=tuple(parts),
+            arrays=tuple(sorted(bundle.array_names)),
+            tables=tables_path and tables_path.rpartition("/")[2],
+            **totals,
+        )
+
+    def _clear_leftovers(self, manifest: Manifest) -> None:
+        """Remove what killed or outrun writers left. Only names that sbg itself makes are touched."""
+        kept = set(manifest.bundles)
+        for name in self._store.children(self._split):
+            if name not in kept and (_PART_NAME.fullmatch(name) or name.startswith(f"{TABLES}-")):
+                self._store.delete_folder(f"{self._split}/{name}")
+        for key in self._store.keys_under(self._split):
+            if key.endswith(".partial"):
+                self._store.delete(key)
+
+    def _committed(self) -> list[Bundle]:
+        bundles = []
+        for name in filter(_PART_NAME.fullmatch, self._store.children(self._split)):
+            try:
+                bundles.append(Bundle.open(self._store, f"{self._split}/{name}"))
+            except DamageError:
+                continue  # Not committed: its writer is at work, or was killed.
+        return bundles
+
+    def _require_source(self, source: str) -> None:
+        if source != self._source:
+            raise CacheError(
+                f"{self._cache.location}: split {self._split} was made from other data or settings; "
+                f"choose another --cache, or delete {self._cache.location}/{self._split}"
+            )
+
+
+def _hash_ground_truth(part: Part) -> str:
+    value = 0
+    for image in range(len(part)):
+        boxes = slice(*part.gt_box_offsets[image : image + 2])
+        relations = slice(*part.gt_relation_offsets[image : image + 2])
+        arrays = (
+            part.image_sizes[image],
+            part.gt_boxes[boxes],
+            part.gt_labels[boxes],
+            part.gt_relations[relations],
+        )
+        image_hash = xxhash.xxh3_64_intdigest(b"".join(array.tobytes() for array in arrays))
+        value = (value * _HASH_BASE + image_hash) % _HASH_MODULUS
+    return f"{value:016x}"

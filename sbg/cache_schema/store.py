@@ -1,0 +1,123 @@
+"""A cache's keys and bytes, in a folder or on S3, through Zarr's stores."""
+
+import asyncio
+import errno
+import shutil
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from zarr.abc.store import Store as ZarrStore
+from zarr.core.buffer import Buffer, default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, ObjectStore
+
+from sbg.cache_schema.errors import CacheError
+
+T = TypeVar("T")
+
+
+def as_buffer(data: bytes) -> Buffer:
+    return default_buffer_prototype().buffer.from_bytes(data)
+
+
+class Store:
+    """Blocking access to one cache. Each key is written whole or not at all."""
+
+    def __init__(self, location: str | Path) -> None:
+        self.location = str(location).rstrip("/") or "/"
+        self._folder = None if "://" in self.location else Path(location).absolute()
+        self._remote_errors: tuple[type[Exception], ...] = ()
+        if self._folder is None:
+            self._reading = self._writing = self._open_s3()
+        else:
+            # A writable LocalStore makes its folder on first use, which a mistyped path must not.
+            self._reading = LocalStore(self._folder, read_only=True)
+            self._writing = LocalStore(self._folder)
+
+    def _open_s3(self) -> ZarrStore:
+        if not self.location.startswith("s3://"):
+            raise CacheError(f"{self.location}: a cache is a folder or an s3:// address")
+        try:
+            from obstore.exceptions import BaseError
+            from obstore.store import S3Store
+        except ImportError:
+            raise CacheError(f"{self.location}: S3 needs obstore; run `pip install obstore`") from None
+        self._remote_errors = (BaseError,)
+        return ObjectStore(S3Store.from_url(self.location))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return sync(work)
+        except self._remote_errors as error:
+            cause = str(error).splitlines()[0]
+            raise CacheError(f"{self.location}: {cause}; check the address and the AWS_* variables") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise CacheError(
+                f"{self.location}: {error.strerror}; free some space and run the command again to finish"
+            ) from None
+
+    def get_many(self, keys: Iterable[str]) -> list[Buffer | None]:
+        """The value of each key, or None where it is absent."""
+
+        async def get(key: str) -> Buffer | None:
+            try:
+                return await self._reading.get(key, default_buffer_prototype())
+            except FileNotFoundError:
+                return None
+
+        return self._run(_together(map(get, keys)))
+
+    def get(self, key: str) -> bytes | None:
+        (value,) = self.get_many([key])
+        return None if value is None else value.to_bytes()
+
+    def put_many(self, values: Mapping[str, Buffer]) -> None:
+        self._run(_together(self._writing.set(key, value) for key, value in values.items()))
+
+    def put(self, key: str, data: bytes) -> None:
+        self.put_many({key: as_buffer(data)})
+
+    def put_if_absent(self, key: str, data: bytes) -> None:
+        """Of several processes that race to write `key`, exactly one succeeds."""
+        self._run(self._writing.set_if_not_exists(key, as_buffer(data)))
+
+    def children(self, prefix: str) -> list[str]:
+        """The names directly under `prefix`, sorted."""
+        return sorted(self._run(_collect(self._reading.list_dir(prefix))))
+
+    def keys_under(self, prefix: str) -> list[str]:
+        return self._run(_collect(self._reading.list_prefix(f"{prefix}/")))
+
+    def delete(self, key: str) -> None:
+        self._run(self._writing.delete(key))
+
+    def delete_folder(self, prefix: str) -> None:
+        if self._folder is None:
+            self._run(self._writing.delete_dir(prefix))
+        else:
+            # Another process may be clearing the same leftovers.
+            shutil.rmtree(self._folder / prefix, ignore_errors=True)
+
+    def free_bytes(self) -> int | None:
+        """Room left for this cache; None on an object store."""
+        if self._folder is None:
+            return None
+        return shutil.disk_usage(next(p for p in (self._folder, *self._folder.parents) if p.exists())).free
+
+
+async def _together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but an error is raised only once no job is still writing."""
+    outcomes = await asyncio.gather(*jobs, return_exceptions=True)
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        results.append(outcome)
+    return results
+
+
+async def _collect(names: AsyncIterator[str]) -> list[str]:
+    return [name async for name in names]

@@ -1,0 +1,222 @@
+"""`CacheWriter`: a cache from any model's inference loop."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from sbg.cache_schema.cache import Cache
+from sbg.cache_schema.errors import CacheError
+from sbg.cache_schema.header import BACKGROUND, Coverage, Header, Manifest, ScoreKind, Task
+from sbg.cache_schema.part import COLUMNS, Array, ImageRecord, Part
+from sbg.cache_schema.record import as_numpy, make_record
+from sbg.cache_schema.split_writer import PART_BYTES, PART_IMAGES, SplitWriter, check_split_name
+from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH, Projection, TrainingStatistics
+
+
+class CacheWriter:
+    """Writes one split image by image, holding at most one part in memory.
+
+    Use it as a context manager. The split counts only once the block has ended without an error.
+
+    Args:
+        classes, predicates: the names of classes 1 to C and predicates 1 to P. A leading
+            `__background__` is allowed.
+        model: what tables call the model.
+        score_kind, has_background: how logits become probabilities, and whether their first column stands
+            for "no relation".
+        feature_width: wider union features are projected to this width; None stores them whole.
+        seen_triplets: (n, 3) subject class, object class and predicate, if the zero-shot metrics should
+            not use those of the split named `train`.
+        source: a digest of the outputs, if known. Writing one source twice is then no error.
+    """
+
+    def __init__(
+        self,
+        cache: str | Path,
+        *,
+        split: str,
+        task: Task,
+        classes: Sequence[str],
+        predicates: Sequence[str],
+        model: str = "model",
+        score_kind: ScoreKind = "softmax",
+        has_background: bool = True,
+        feature_width: int | None = COMPACT_FEATURE_WIDTH,
+        seen_triplets: Any = None,
+        source: str = "",
+    ) -> None:
+        check_split_name(split)
+        self._location, self._split, self._source = cache, split, source
+        self._header = Header(
+            model=model,
+            task=task,
+            classes=_with_background(classes),
+            predicates=_with_background(predicates),
+            score_kind=score_kind,
+            has_background=has_background,
+        )
+        self._widest_features = feature_width
+        self._seen_triplets = None if seen_triplets is None else self._check_triplets(as_numpy(seen_triplets))
+        self._statistics = TrainingStatistics(self._header.num_predicates)
+        self._projection: Projection | None = None
+        self._writer: SplitWriter | None = None
+        self._optional_arrays: dict[str, tuple[int, ...]] | None = None
+        self._records: list[ImageRecord] = []
+        self._pending_bytes = 0
+        self._parts: list[str] = []
+        self._has_unannotated_pair = self._lacks_pairs = False
+        self.manifest: Manifest | None = None
+
+        if (existing := Cache.find(cache)) and split in existing.splits() and not source:
+            raise CacheError(
+                f"{cache} already has a split {split}; choose another cache, or delete {cache}/{split}"
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+
+    def add(self, *, image_id: str | int, union_features: Any = None, **arrays: Any) -> None:
+        """Add one image. Arrays may be lists, numpy arrays or tensors on any device; they are copied.
+
+        Boxes are x1, y1, x2, y2 in the picture's pixels. Classes and predicates count from 1, indices
+        from 0 within the image.
+
+        Args:
+            size: width and height.
+            gt_boxes, gt_labels: (G, 4) and (G,).
+            gt_relations: (R, 3) subject, object (rows of `gt_boxes`) and predicate.
+            boxes, labels, scores: (N, 4), (N,) and (N,), the model's objects after its post-processing.
+                PredCls needs none of them, and SGCls no boxes.
+            pairs: (n, 2) subject and object, as rows of `boxes`. Any set of distinct pairs.
+            logits: (n, P + 1), or (n, P) without a background column.
+            union_features: (n, width), for every image or for none.
+            file_name: optional, as are the other arrays of docs/cache.md.
+        """
+        if self.manifest is not None:
+            raise CacheError(f"{self._location}: split {self._split} is already closed")
+        features = None if union_features is None else as_numpy(union_features)
+        if features is not None and features.ndim != 2:
+            raise CacheError(
+                f"image {image_id}: union_features has shape {features.shape}, not (pairs, width)"
+            )
+        if self._writer is None:
+            self._fix_features(0 if features is None else features.shape[1])
+        if features is not None and self._projection is not None:
+            if features.shape[1] != len(self._projection.mean):
+                raise CacheError(
+                    f"image {image_id}: union_features has {features.shape[1]} columns, "
+                    f"but {self._location} was made from {len(self._projection.mean)}"
+                )
+            with np.errstate(invalid="ignore", over="ignore"):
+                features = self._projection(features)
+        self._keep(make_record(self._header, image_id=image_id, union_features=features, **arrays))
+
+    def add_triplets(self, *, boxes: Any, labels: Any, scores: Any, logits: Any, **arrays: Any) -> None:
+        """Add one image of a one-stage model, in which each of n triplets has its own two boxes.
+
+        `boxes` is (n, 2, 4) and `labels` and `scores` are (n, 2), subject first. The rest is as in `add`.
+        """
+        boxes, labels, scores = as_numpy(boxes), as_numpy(labels), as_numpy(scores)
+        if boxes.shape[1:] != (2, 4) or not labels.shape == scores.shape == boxes.shape[:2]:
+            raise CacheError(
+                f"image {arrays.get('image_id')}: boxes must be (n, 2, 4), labels and scores (n, 2)"
+            )
+        pairs = np.arange(labels.size).reshape(-1, 2)
+        self.add(
+            boxes=boxes.reshape(-1, 4),
+            labels=labels.ravel(),
+            scores=scores.ravel(),
+            pairs=pairs,
+            logits=logits,
+            **arrays,
+        )
+
+    def close(self) -> Manifest:
+        """Write what is left and commit the split."""
+        if self.manifest is None:
+            if self._writer is None:
+                raise CacheError(f"{self._location}: split {self._split} has no images; add at least one")
+            self._flush(self._writer)
+            tables = self._statistics.tables() if self._split == "train" else {}
+            if self._seen_triplets is not None:
+                tables["seen_triplets"] = self._seen_triplets
+            manifest = self._writer.finish(self._parts, self._coverage(), tables)
+            if not self._source and list(manifest.parts) != self._parts:
+                raise CacheError(f"{self._location}: another writer finished split {self._split} first")
+            self.manifest = manifest
+        return self.manifest
+
+    def _fix_features(self, full_width: int) -> None:
+        width = min(full_width, self._widest_features or full_width)
+        self._header = self._header.model_copy(update={"feature_width": width})
+        existing = Cache.find(self._location)
+        if existing:
+            existing.require_header(self._header)
+            self._projection = existing.projection()
+        else:
+            self._projection = Projection.random(full_width, width) if width < full_width else None
+        if width < full_width and self._projection is None:
+            raise CacheError(
+                f"{self._location} was made from union features of width {width}, not {full_width}"
+            )
+
+    def _keep(self, record: ImageRecord) -> None:
+        optional = {name: array.shape[1:] for name in COLUMNS if (array := getattr(record, name)) is not None}
+        if self._writer is None:
+            # Nothing is written before the first image has passed its checks.
+            cache = Cache.open_or_create(
+                self._location, self._header, self._projection.tables() if self._projection else {}
+            )
+            writer = SplitWriter(cache, self._split, self._source)
+            writer.reopen_if_damaged()
+            self._writer, self._optional_arrays = writer, optional
+        if optional != self._optional_arrays:
+            raise CacheError(
+                f"image {record.image_id}: its optional arrays or their widths differ from the first image's"
+            )
+        if self._split == "train":
+            self._statistics.add(record.gt_labels, record.gt_relations)
+        self._has_unannotated_pair |= bool((record.pair_labels == 0).any())
+        self._lacks_pairs |= len(record.pairs) < len(record.object_boxes) * (len(record.object_boxes) - 1)
+        self._records.append(record)
+        self._pending_bytes += record.nbytes
+        if self._pending_bytes >= PART_BYTES or len(self._records) == PART_IMAGES:
+            self._flush(self._writer)
+
+    def _flush(self, writer: SplitWriter) -> None:
+        if self._records:
+            self._parts.append(writer.write(len(self._parts), Part.join(self._records)))
+            self._records, self._pending_bytes = [], 0
+
+    def _coverage(self) -> Coverage:
+        arrays = self._optional_arrays or {}
+        if "pair_weights" in arrays:
+            return "sampled"
+        if "dropped_bounds" in arrays:
+            return "best"
+        chosen_by_ground_truth = self._lacks_pairs and not self._has_unannotated_pair
+        return "annotated" if chosen_by_ground_truth and self._header.task != "sgdet" else "all"
+
+    def _check_triplets(self, triplets: Array) -> Array:
+        highest = [len(self._header.classes) - 1] * 2 + [self._header.num_predicates]
+        if triplets.size and (
+            triplets.shape[1:] != (3,) or (triplets < 1).any() or (triplets > highest).any()
+        ):
+            raise CacheError(
+                "the training triplets must be rows of subject class, object class, predicate, from 1"
+            )
+        return triplets.astype(np.int32).reshape(-1, 3)
+
+
+def _with_background(names: Sequence[str]) -> tuple[str, ...]:
+    given = tuple(map(str, names))
+    return given if given[:1] == (BACKGROUND,) else (BACKGROUND, *given)

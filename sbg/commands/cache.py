@@ -1,0 +1,40 @@
+"""`sbg cache info` and `sbg cache verify`."""
+
+from pathlib import Path
+
+import click
+
+from sbg.commands.options import cache_option, config_option, optional_settings
+
+
+@click.group("cache")
+def command() -> None:
+    """Describe or check a cache."""
+
+
+@command.command()
+@cache_option
+@config_option
+def info(cache: str | None, config: Path | None) -> None:
+    """Show the model, splits, sizes and generators."""
+    from sbg.cache_schema import Cache, describe_cache
+    from sbg.console import say
+
+    say("\n".join(describe_cache(Cache(optional_settings(config, cache).cache))))
+
+
+@command.command()
+@cache_option
+@config_option
+def verify(cache: str | None, config: Path | None) -> None:
+    """Find missing, cut or altered chunks and unfinished splits."""
+    from sbg.cache_schema import Cache, verify_cache
+    from sbg.console import progress, say
+
+    opened = Cache(optional_settings(config, cache).cache)
+    problems = verify_cache(opened, lambda parts: progress(parts, "Verifying"))
+    for problem in problems[:-1]:
+        say(problem)
+    if problems:
+        raise click.ClickException(problems[-1])
+    say(f"{opened.location} is whole")
