@@ -1,0 +1,18 @@
+"""One reader for each annotation format, and the one in-memory form that they all give."""
+
+from sbg.datasets.dictionary import read_dictionary
+from sbg.datasets.load import load_dataset
+from sbg.datasets.pictures import check_pictures, read_picture
+from sbg.datasets.scene import BACKGROUND, SPLITS, Dataset, Scene, fingerprint
+
+__all__ = [
+    "BACKGROUND",
+    "SPLITS",
+    "Dataset",
+    "Scene",
+    "check_pictures",
+    "fingerprint",
+    "load_dataset",
+    "read_dictionary",
+    "read_picture",
+]

@@ -1,0 +1,80 @@
+"""GQA's own scene graph files (Hudson and Manning, 2019), cut down to the paper's vocabulary."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from sbg.datasets.public_names import GQA_CLASSES, GQA_PREDICATES
+from sbg.datasets.records import Coordinate, Side, Text, read_json
+from sbg.datasets.scene import BACKGROUND, Scene
+from sbg.datasets.source import Annotations, SceneBuilder, Source, corners
+from sbg.errors import UserError
+
+_CLASS_INDICES = {name: index for index, name in enumerate(GQA_CLASSES, start=1)}
+_PREDICATE_INDICES = {name: index for index, name in enumerate(GQA_PREDICATES, start=1)}
+
+
+@dataclass(slots=True)
+class _Relation:
+    name: Text
+    object: Text
+
+
+@dataclass(slots=True)
+class _Object:
+    name: Text
+    x: Coordinate
+    y: Coordinate
+    w: Coordinate
+    h: Coordinate
+    relations: list[_Relation] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Image:
+    width: Side
+    height: Side
+    objects: dict[str, _Object]
+
+
+def read(source: Source) -> Annotations:
+    """All files are pooled, as in the paper. Its cut is not published, so a seeded one takes its place."""
+    named = source.require("the annotation file", "*sceneGraphs.json")
+    paths = sorted(source.folder.glob("[!.]*sceneGraphs.json")) if source.path.is_dir() else [named]
+    classes, predicates = (BACKGROUND, *GQA_CLASSES), (BACKGROUND, *GQA_PREDICATES)
+    repairs: Counter[str] = Counter()
+    scenes = [
+        _scene(source, SceneBuilder(path, classes, predicates), image_id, image, repairs)
+        for path in paths
+        for image_id, image in read_json(path, dict[Text, _Image]).items()
+    ]
+    return Annotations(classes, predicates, {"train": scenes}, repairs)
+
+
+def _scene(
+    source: Source, builder: SceneBuilder, image_id: str, image: _Image, repairs: Counter[str]
+) -> Scene:
+    kept = {key: entry for key, entry in image.objects.items() if entry.name in _CLASS_INDICES}
+    rows = {key: row for row, key in enumerate(kept)}
+    repairs["boxes outside the paper's 160 classes: dropped"] += len(image.objects) - len(kept)
+    relations = []
+    for key, subject in image.objects.items():
+        for relation in subject.relations:
+            if relation.object not in image.objects:
+                raise UserError(
+                    f"{builder.path}: object {key!r} of image {image_id!r} is related to the unknown object "
+                    f"{relation.object!r}; mend or remove that relation"
+                )
+            if key in rows and relation.object in rows and relation.name in _PREDICATE_INDICES:
+                relations.append((rows[key], rows[relation.object], _PREDICATE_INDICES[relation.name]))
+            else:
+                repairs["relations outside the paper's classes and 60 predicates: dropped"] += 1
+    file_name = f"{image_id}.jpg"
+    return builder.build(
+        image_id,
+        file_name,
+        (image.width, image.height),
+        corners([(entry.x, entry.y, entry.w, entry.h) for entry in kept.values()]),
+        [_CLASS_INDICES[entry.name] for entry in kept.values()],
+        relations,
+        source.picture(file_name),
+    )

@@ -1,0 +1,85 @@
+"""Stanford VRD (Lu et al., 2016): lists of triplets, each with its own two boxes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sbg.datasets.pictures import picture_size
+from sbg.datasets.records import Box, FileName, Index, Side, Text, read_json
+from sbg.datasets.scene import Scene
+from sbg.datasets.source import Annotations, SceneBuilder, Source
+from sbg.datasets.vocabulary import Kind, with_background
+from sbg.errors import UserError
+
+
+@dataclass(frozen=True)
+class _Object:
+    category: Index
+    bbox: Box
+    """ymin, ymax, xmin, xmax."""
+
+
+@dataclass
+class _Triplet:
+    subject: _Object
+    object: _Object
+    predicate: Index
+
+
+@dataclass
+class _Size:
+    width: Side
+    height: Side
+
+
+def read(source: Source) -> Annotations:
+    classes = _read_names(source, "classes", "objects.json")
+    predicates = _read_names(source, "predicates", "predicates.json")
+    source.require("the annotation file", "annotations_train.json", "annotations_test.json")
+    splits = {
+        split: _read_split(source, split, SceneBuilder(path, classes, predicates, first_id=0))
+        for split in ("train", "val", "test")
+        if (path := source.find(f"annotations_{split}.json"))
+    }
+    return Annotations(classes, predicates, splits)
+
+
+def _read_names(source: Source, kind: Kind, file_name: str) -> tuple[str, ...]:
+    path = source.require(f"the list of {kind}", file_name)
+    return with_background(path, kind, read_json(path, list[Text]))
+
+
+def _read_split(source: Source, split: str, builder: SceneBuilder) -> list[Scene]:
+    sizes_path = source.folder / f"{split}_image_metadata.json"
+    sizes = read_json(sizes_path, dict[FileName, _Size]) if sizes_path.is_file() else {}
+    # One picture is a .gif that the annotations call .jpg.
+    names_by_stem = {Path(name).stem: name for name in sizes}
+    scenes = []
+    for name, triplets in read_json(builder.path, dict[FileName, list[_Triplet]]).items():
+        stem = Path(name).stem
+        stored_name = name if name in sizes else names_by_stem.get(stem, name)
+        picture = _find_picture(source, split, name, stored_name, f"{stem}.gif")
+        if stored_name in sizes:
+            size = sizes[stored_name].width, sizes[stored_name].height
+        elif picture.is_file():
+            size = picture_size(picture)
+        else:
+            raise UserError(
+                f"{builder.path}: image {name!r} has neither a picture nor a size; name the pictures' folder "
+                f"with --images, or give its width and height in {sizes_path.name}"
+            )
+        rows: dict[_Object, int] = {}
+        relations = [
+            (rows.setdefault(t.subject, len(rows)), rows.setdefault(t.object, len(rows)), t.predicate)
+            for t in triplets
+        ]
+        boxes = [(left, top, right, bottom) for top, bottom, left, right in (row.bbox for row in rows)]
+        scenes.append(
+            builder.build(stem, name, size, boxes, [row.category for row in rows], relations, picture)
+        )
+    return scenes
+
+
+def _find_picture(source: Source, split: str, *names: str) -> Path:
+    folders = f"sg_{split}_images", f"sg_dataset/sg_{split}_images"
+    candidates = [source.picture(name, *folders) for name in dict.fromkeys(names)]
+    return next((path for path in candidates if path.is_file()), candidates[0])
