@@ -1,0 +1,147 @@
+"""Writing the settings of a new project, once its data is seen to be usable."""
+
+from pathlib import Path
+
+from sbg.datasets import Dataset, check_pictures, load_dataset
+from sbg.datasets.formats import recognise
+from sbg.datasets.public_names import survives_flipping
+from sbg.datasets.splits import split_file_text
+from sbg.errors import UserError
+from sbg.files import replacing
+from sbg.settings import DataSettings, DetectorKind, Settings, Task, save_settings
+
+
+def init_project(
+    data: Path | str,
+    config: Path | str = "sbg.toml",
+    *,
+    splits: Path | None = None,
+    images: Path | None = None,
+    detector: DetectorKind | None = None,
+    backbone: str | None = None,
+    model: str | None = None,
+    task: Task | None = None,
+    preset: str | None = None,
+    checkpoint: Path | None = None,
+    model_config: Path | None = None,
+    cache: str | None = None,
+    force: bool = False,
+) -> tuple[Settings, Dataset]:
+    """Check the data set at `data` and write the settings file `config`. The options are `sbg init`'s.
+
+    Splits that the data set lacks are seeded and saved beside `config`. Nothing is written unless
+    every check passes, and nothing is replaced without `force`.
+    """
+    config = _anchored(Path(config))
+    if config.exists() and not force:
+        raise UserError(
+            f"{config}: it exists already; name another with --config, or replace it with --force"
+        )
+    settings = _outputs_beside(config, cache)
+    settings = settings.override("detector", kind=detector, backbone=backbone)
+    settings = settings.override("model", name=model, task=task, preset=preset)
+    if settings.detector.kind == "none" and (settings.model.task != "predcls" or checkpoint or backbone):
+        raise UserError(
+            "--detector none sees no pixels, so it takes no --checkpoint or --backbone and no task but "
+            "predcls; leave out one or the other"
+        )
+
+    path = _anchored(Path(data))
+    source = DataSettings(
+        path=path,
+        format=recognise(path),
+        splits=splits and _anchored(splits),
+        images=images and _anchored(images),
+    )
+    dataset = load_dataset(source, keep_unrelated=True)
+    settings = settings.override(
+        "data", **source.model_dump() | {"flip": survives_flipping(dataset.predicates)}
+    )
+
+    model_config = model_config and _anchored(model_config)
+    if checkpoint and detector in (None, "maskrcnn-benchmark"):
+        settings = _with_benchmark_checkpoint(
+            settings, dataset, _anchored(checkpoint), model_config, model, task
+        )
+    else:
+        settings = _with_detector_files(settings, checkpoint and _anchored(checkpoint), model_config)
+    if settings.detector.kind != "none":
+        check_pictures(
+            scene for scenes in dataset.splits.values() for scene in scenes if len(scene.relations)
+        )
+
+    if dataset.seeded_splits:
+        settings = settings.override("data", splits=_save_splits(dataset, config, force))
+    save_settings(settings, config)
+    return settings, dataset
+
+
+def _anchored(path: Path) -> Path:
+    """An absolute path that keeps its links where it can, so that a link inside a project moves with it."""
+    return path.resolve() if ".." in path.parts else path.absolute()
+
+
+def _outputs_beside(config: Path, cache: str | None) -> Settings:
+    """Default settings whose outputs are named after `config`, so that configs can share a folder."""
+    defaults = Settings()
+
+    def beside(name: Path | str) -> Path:
+        return config.with_name(str(name) if config.name == "sbg.toml" else f"{config.stem}-{name}")
+
+    if not cache or "://" not in cache:
+        cache = str(_anchored(Path(cache)) if cache else beside(defaults.cache))
+    settings = Settings(cache=cache, results=beside(defaults.results))
+    return settings.override("model", weights=beside(defaults.model.weights))
+
+
+def _with_detector_files(settings: Settings, weights: Path | None, config: Path | None) -> Settings:
+    kind = settings.detector.kind
+    if kind == "maskrcnn-benchmark":
+        raise UserError("--detector maskrcnn-benchmark needs its weights; name them with --checkpoint")
+    if config and kind != "detectron2":
+        raise UserError(f"{config}: nothing here reads it; add --checkpoint FILE or --detector detectron2")
+    for path in (weights, config):
+        if path and not path.is_file():
+            raise UserError(f"{path}: no such file; check the path")
+    return settings.override("detector", weights=weights, config=config)
+
+
+def _with_benchmark_checkpoint(
+    settings: Settings,
+    dataset: Dataset,
+    path: Path,
+    config: Path | None,
+    model: str | None,
+    task: Task | None,
+) -> Settings:
+    from sbg.models.checkpoint import describe_checkpoint
+
+    found = describe_checkpoint(path, config, task)
+    sizes = {
+        "classes": (found.num_classes, len(dataset.classes)),
+        "predicates": (found.num_predicates, len(dataset.predicates)),
+    }
+    for kind, (own, wanted) in sizes.items():
+        if own and own != wanted:
+            raise UserError(
+                f"{path}: it has {own - 1} {kind} and the data set has {wanted - 1}; "
+                "use the data set that it was trained on"
+            )
+    settings = settings.override("detector", kind="maskrcnn-benchmark")
+    if found.model is None:
+        return settings.override("detector", weights=path, config=found.config)
+    if model and model != found.model:
+        raise UserError(f"{path}: it holds a {found.model} model, not {model}; leave out --model")
+    return settings.override(
+        "model", name=found.model, task=found.task, checkpoint=path, checkpoint_config=found.config
+    )
+
+
+def _save_splits(dataset: Dataset, config: Path, force: bool) -> Path:
+    path = config.with_name(f"{config.stem}-splits.json")
+    contents = split_file_text(dataset.splits).encode()
+    if path.exists() and path.read_bytes() != contents and not force:
+        raise UserError(f"{path}: it holds another split; use it with --splits, or replace it with --force")
+    with replacing(path) as scratch:
+        scratch.write_bytes(contents)
+    return path

@@ -1,0 +1,61 @@
+"""What `sbg init` tells of a data set: its splits, its long tail and its repairs."""
+
+import numpy as np
+from rich.cells import cell_len, set_cell_size
+
+from sbg.datasets import Dataset
+from sbg.settings import Settings
+
+_HEAD, _TAIL = 10, 5
+_BAR_WIDTH = 30
+_NAME_WIDTH = 28
+
+
+def summarise(dataset: Dataset) -> list[str]:
+    """Lines for a terminal."""
+    lines = [f"{len(dataset.classes) - 1:,} classes, {len(dataset.predicates) - 1:,} predicates"]
+    for split, scenes in dataset.splits.items():
+        relations = [len(scene.relations) for scene in scenes if len(scene.relations)]
+        origin = "  (seeded, stratified by predicate)" if split in dataset.seeded_splits else ""
+        lines.append(f"  {split:<5} {len(relations):>7,} images {sum(relations):>9,} relations{origin}")
+    lines += ["", *_long_tail(dataset)]
+    if dataset.repairs:
+        lines += ["", "Repaired or dropped"]
+        lines += [f"  {count:>9,}  {what}" for what, count in dataset.repairs.most_common()]
+    return lines
+
+
+def next_commands(settings: Settings) -> list[str]:
+    """The subcommands that lead from new settings to a table."""
+    detector, model = settings.detector, settings.model
+    needs_detector = model.task == "sgdet" or detector.kind == "detectron2"
+    commands = ["train-detector"] if needs_detector and not (detector.weights or model.checkpoint) else []
+    return (
+        commands + ([] if model.checkpoint else ["train-sgg"]) + ["extract --split all", "train-bgan", "eval"]
+    )
+
+
+def _long_tail(dataset: Dataset) -> list[str]:
+    labels = np.concatenate([scene.relations[:, 2] for scene in dataset.splits["train"]])
+    counts = np.bincount(labels, minlength=len(dataset.predicates))
+    order = [index for index in np.argsort(-counts, kind="stable") if counts[index]]
+    hidden = order[_HEAD:-_TAIL] if len(order) > _HEAD + _TAIL + 1 else []
+    shown = order[:_HEAD] + order[-_TAIL:] if hidden else order
+    names = [_printable(dataset.predicates[index]) for index in shown]
+    width = min(max(map(cell_len, names)), _NAME_WIDTH)
+    rows = [
+        f"  {set_cell_size(name, width)} {count:>8,} {count / len(labels):>6.1%}  "
+        + "#" * round(_BAR_WIDTH * count / counts.max())
+        for name, count in zip(names, counts[shown].tolist(), strict=True)
+    ]
+    if hidden:
+        rows.insert(_HEAD, f"  ... {len(hidden):,} more, together {counts[hidden].sum() / len(labels):.1%}")
+    if absent := [repr(dataset.predicates[index]) for index in np.flatnonzero(counts == 0)[1:]]:
+        listed = ", ".join(absent[:_TAIL]) + (", ..." if len(absent) > _TAIL else "")
+        rows.append(f"  {len(absent):,} without a training relation: {listed}")
+    return ["Training relations by predicate", *(row.rstrip() for row in rows)]
+
+
+def _printable(name: str) -> str:
+    """A name that holds control characters is shown escaped, so that it cannot steer the terminal."""
+    return name if name.isprintable() else repr(name)
