@@ -54,6 +54,7 @@ def validate(path: Path, contents: Any, schema: Any) -> Any:
     steps = (
         f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step!r}]"
         for step in problem["loc"]
+        if step != "[key]"
     )
     place = "".join(steps).removeprefix(".") or "the top level"
     if problem["type"] == "missing":

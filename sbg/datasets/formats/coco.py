@@ -17,6 +17,7 @@ from sbg.errors import UserError
 T = TypeVar("T")
 
 FILE_NAME = "_annotations.coco.json"
+_SPLIT_FILES = ("{}/" + FILE_NAME, "{}.json", "[!.]*_{}.json")
 _SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
@@ -86,7 +87,7 @@ class _Graph:
 
 def read(source: Source) -> Annotations:
     """The files of several splits may number their categories differently: names decide."""
-    paths = _split_files(source.path) or {"train": _only_file(source.path)}
+    paths = {"train": source.path} if source.path.is_file() else _files_in(source.path)
     classes, predicates = {BACKGROUND: 0}, {BACKGROUND: 0}
     repairs: Counter[str] = Counter()
     graphs = {}
@@ -114,18 +115,16 @@ def vocabularies(path: Path, file: Categories) -> tuple[Vocabulary, Vocabulary]:
     )
 
 
-def _split_files(folder: Path) -> dict[str, Path]:
+def _files_in(folder: Path) -> dict[str, Path]:
     found = {}
     for split, names in _SPLIT_NAMES.items():
-        candidates = [path for name in names for path in (folder / name / FILE_NAME, folder / f"{name}.json")]
-        if path := next((path for path in candidates if path.is_file()), None):
+        patterns = [pattern.format(name) for name in names for pattern in _SPLIT_FILES]
+        if path := next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None):
             found[split] = path
-    return found
+    return found or {"train": _only_file(folder)}
 
 
 def _only_file(path: Path) -> Path:
-    if path.is_file():
-        return path
     files = sorted(file for file in path.glob("[!.]*.json") if "split" not in file.name)
     usual = [file for file in files if file.name in (FILE_NAME, "annotations.json")]
     if len(usual or files) != 1:
@@ -184,7 +183,7 @@ def _gather(
 def _scene(source: Source, builder: SceneBuilder, graph: _Graph) -> Scene:
     image = graph.image
     in_subfolder = builder.path.parent != source.folder
-    split_folder = builder.path.parent.name if in_subfolder else builder.path.stem
+    split_folder = builder.path.parent.name if in_subfolder else builder.path.stem.rpartition("_")[2]
     return builder.build(
         image.id,
         f"{split_folder}/{image.file_name}" if in_subfolder else image.file_name,

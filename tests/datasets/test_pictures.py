@@ -1,0 +1,88 @@
+import struct
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from sbg.datasets import check_pictures, read_picture
+from sbg.errors import UserError
+from tests.datasets.writers import (
+    HEIGHT,
+    WIDTH,
+    all_scenes,
+    load,
+    some_graphs,
+    write_gqa200,
+    write_pictures,
+    write_vrd,
+)
+
+
+@pytest.fixture
+def scene(tmp_path):
+    write_gqa200(tmp_path, some_graphs())
+    write_pictures(tmp_path / "images", some_graphs())
+    return load(tmp_path).splits["test"][0]
+
+
+def save_turned(picture, path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    picture.save(path, format="PNG", exif=exif)
+
+
+def claim_size(path, width, height):
+    """A PNG of one pixel whose header says otherwise."""
+    Image.new("L", (1, 1)).save(path, format="PNG")
+    contents = bytearray(path.read_bytes())
+    contents[16:24] = struct.pack(">II", width, height)
+    contents[29:33] = struct.pack(">I", zlib.crc32(contents[12:29]))
+    path.write_bytes(contents)
+
+
+def test_annotated_pictures_are_read_in_raw_pixel_order(scene):
+    pixels = np.random.default_rng(0).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+    save_turned(Image.fromarray(pixels), scene.picture)
+    check_pictures([scene])
+    assert np.array_equal(read_picture(scene), pixels)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), "the picture of image '100' is missing"),
+        (lambda path: path.write_text("<html>"), "not a picture"),
+        (lambda path: Image.new("RGB", (8, 9)).save(path), "8×9, but image '100' is annotated as 1024×64"),
+        (lambda path: save_turned(Image.new("RGB", (HEIGHT, WIDTH)), path), "save it upright"),
+        (lambda path: claim_size(path, 16_000, 16_000), "over the limit"),
+        (lambda path: claim_size(path, 90_000, 90_000), "over the limit"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_wrong_picture_is_named(scene, spoil, message):
+    spoil(scene.picture)
+    with pytest.raises(UserError, match=rf"100\.jpg: .*{message}"):
+        check_pictures([scene])
+
+
+def test_a_200_megapixel_photograph_is_within_the_limit(scene):
+    claim_size(scene.picture, 16_320, 12_240)
+    assert check_pictures([replace(scene, width=16_320, height=12_240)]) is None
+
+
+def test_a_cut_picture_is_named_when_it_is_read(scene):
+    scene.picture.write_bytes(scene.picture.read_bytes()[:-300])
+    with pytest.raises(UserError, match=r"100\.jpg: the picture cannot be read"):
+        read_picture(scene)
+
+
+def test_vrd_takes_missing_sizes_from_its_pictures(tmp_path):
+    write_vrd(tmp_path, some_graphs())
+    (tmp_path / "test_image_metadata.json").unlink()
+    with pytest.raises(UserError, match="neither a picture nor a size"):
+        load(tmp_path)
+    write_pictures(tmp_path / "elsewhere/sg_test_images", some_graphs())
+    scenes = all_scenes(load(tmp_path, images=tmp_path / "elsewhere"))
+    assert {(scene.width, scene.height) for scene in scenes} == {(WIDTH, HEIGHT)}

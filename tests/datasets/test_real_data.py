@@ -1,0 +1,75 @@
+"""Copies of public data sets, with the flaws that they are known to have."""
+
+from dataclasses import replace
+
+import pytest
+
+from sbg.datasets import fingerprint, read_dictionary, read_picture
+from sbg.datasets.public_names import survives_flipping
+from tests.datasets.writers import all_scenes, load
+
+
+def shape(dataset):
+    return len(dataset.classes) - 1, len(dataset.predicates) - 1, *map(len, dataset.splits.values())
+
+
+@pytest.fixture(scope="module")
+def gqa200(shared):
+    return load(shared / "data/gqa200", splits=shared / "data/gqa200/split-all.json")
+
+
+def test_gqa200(gqa200):
+    assert shape(gqa200) == (200, 100, 5000, 1000, 2209)
+    assert sum(len(scene.relations) for scene in all_scenes(gqa200)) == 38_151
+    assert gqa200.repairs == {
+        "boxes that leave their image: clamped": 1193,
+        "boxes without area: kept as ground truth, hidden from models": 80,  # 16 lose theirs by clamping.
+        "relations from a box to itself: kept as ground truth": 207,
+        "repeated relations: kept": 28,
+    }
+    assert survives_flipping(gqa200.predicates)
+    assert read_picture(next(scene for scene in all_scenes(gqa200) if scene.picture.exists())).mode == "RGB"
+
+
+def test_gqa200_without_its_train_file_is_split_anew_and_skips_the_empty_entry(shared):
+    dataset = load(shared / "data/gqa200")
+    assert shape(dataset) == (200, 100, 4827, 919, 2462)
+    assert "2315749.jpg" not in {scene.file_name for scene in all_scenes(dataset)}
+
+
+def test_fingerprints_follow_annotations_and_not_paths(gqa200):
+    scene = gqa200.splits["test"][0]
+    assert fingerprint([replace(scene, picture=None, file_name="moved/a.jpg")]) == fingerprint([scene])
+    changes = [
+        {name: getattr(scene, name) + 1} for name in ("width", "height", "boxes", "labels", "relations")
+    ]
+    assert len({fingerprint([replace(scene, **change)]) for change in [{}, {"image_id": "x"}, *changes]}) == 7
+
+
+def test_vrd(shared):
+    dataset = load(shared / "data/vrd")
+    assert shape(dataset) == (100, 70, 3175, 605, 955)
+    assert sum(len(scene.relations) for scene in all_scenes(dataset)) == 37_993
+    first = dataset.splits["test"][0]
+    assert (first.boxes[0].tolist(), first.labels[0], first.picture) == ([788, 271, 873, 355], 26, None)
+    assert not survives_flipping(dataset.predicates)
+
+
+def test_raw_gqa(shared):
+    dataset = load(shared / "data/gqa-raw")
+    assert shape(dataset) == (160, 60, 113, 21, 57)
+    assert survives_flipping(dataset.predicates)
+
+
+def test_a_users_h5_file(shared):
+    dataset = load(shared / "data/vg-h5-indoor")
+    assert shape(dataset) == (22, 12, 221, 42, 114)
+    assert not survives_flipping(dataset.predicates)
+
+
+def test_dictionaries(shared, gqa200):
+    classes, predicates = read_dictionary(shared / "data/vg150/VG-SGG-dicts-with-attri.json")
+    assert (len(classes), classes[:2], classes[-1]) == (151, ("__background__", "airplane"), "zebra")
+    assert (len(predicates), predicates[31]) == (51, "on")
+    assert survives_flipping(predicates)
+    assert read_dictionary(shared / "data/gqa200/GQA_200_ID_Info.json") == (gqa200.classes, gqa200.predicates)
