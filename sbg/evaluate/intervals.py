@@ -1,0 +1,134 @@
+"""95% intervals for metrics and for paired differences, from random positive weights on the images.
+
+Every image keeps some weight, so no draw loses a rare predicate. Weights alone still see no spread in a
+predicate that has one image or no hit, which docs/metrics.md shows to undercover badly. So residuals are
+scaled to an unbiased variance, and each side of a comparison gets a little of an imagined hit and miss.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sbg.cache_schema.part import Array
+from sbg.errors import UserError
+from sbg.evaluate.metrics import METRICS, Key, Scores
+from sbg.evaluate.tallies import Average, Truth
+
+DRAWS = 2000
+_QUANTILES = (0.025, 0.975)
+_IMAGINED_WEIGHT = 0.25
+_IMAGES_AT_ONCE = 1024
+
+
+class Interval(NamedTuple):
+    """An estimate and its 95% interval, in percent or points."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Resampling:
+    """The same seeded draws of image weights, applied to several results on one ground truth."""
+
+    def __init__(self, results: Sequence[Scores], keys: Sequence[Key]) -> None:
+        truth = results[0].truth
+        if not all(truth.has_same_rows(scores.truth) for scores in results):
+            raise UserError("these results are of different images or annotations; score both on one split")
+        self._cells: dict[tuple[Truth, str], _Cells] = {}
+        self._columns: dict[tuple[Scores, str, str, int], int] = {}
+        self._values: list[float] = []
+        influences = []
+        for scores in results:
+            for name, k in keys:
+                metric = METRICS[name]
+                for average in metric.averages:
+                    if (scores, metric.ranking, average, k) not in self._columns:
+                        self._columns[scores, metric.ranking, average, k] = len(influences)
+                        cells, hits = self._cells_of(scores.truth, average), scores.ranks[metric.ranking] < k
+                        self._values.append(cells.average(hits))
+                        influences.append(cells.influence(hits))
+
+        random = np.random.default_rng(0)
+        self._imagined = np.subtract(*random.gamma(_IMAGINED_WEIGHT, size=(2, 2, DRAWS)))
+        self._shifts = np.zeros((len(influences), DRAWS))
+        for start in range(0, len(truth.image_ids), _IMAGES_AT_ONCE):
+            block = np.stack([influence[start : start + _IMAGES_AT_ONCE] for influence in influences])
+            self._shifts += block @ (random.standard_exponential((block.shape[1], DRAWS)) - 1)
+
+    def interval(self, seeds: Sequence[Scores], keys: Sequence[Key]) -> Interval:
+        """Of the mean over one method's `seeds` and over `keys`."""
+        return _summarised(self._draws(seeds, keys, side=0))
+
+    def difference(self, first: Sequence[Scores], second: Sequence[Scores], keys: Sequence[Key]) -> Interval:
+        """Of that mean for `first` minus that for `second`."""
+        return _summarised(self._draws(first, keys, side=0) - self._draws(second, keys, side=1))
+
+    def _draws(self, seeds: Sequence[Scores], keys: Sequence[Key], side: int) -> Array:
+        """(1 + DRAWS,) the estimate, then its draws."""
+
+        def drawn(scores: Scores, ranking: str, average: str, k: int) -> Array:
+            column = self._columns[scores, ranking, average, k]
+            imagined = self._cells_of(scores.truth, average).typical_step * self._imagined[side]
+            return (self._values[column] + np.append(0, self._shifts[column] + imagined)).clip(0, 100)
+
+        metrics = [(METRICS[name], k) for name, k in keys]
+        return np.mean(
+            [
+                metric.blend(*(drawn(scores, metric.ranking, average, k) for average in metric.averages))
+                for scores in seeds
+                for metric, k in metrics
+            ],
+            axis=0,
+        )
+
+    def _cells_of(self, truth: Truth, average: str) -> "_Cells":
+        if (truth, average) not in self._cells:
+            self._cells[truth, average] = _Cells(truth, getattr(truth, average))
+        return self._cells[truth, average]
+
+
+def paired_difference(
+    first: Sequence[Scores], second: Sequence[Scores], keys: Sequence[Key] | None = None
+) -> Interval:
+    """`first` minus `second`, each the mean over a method's seeds and over `keys`.
+
+    The default is the mean of A@50 and A@100. The interval is over images, for these seeds.
+    """
+    keys = keys or first[0].family.headline
+    return Resampling([*first, *second], keys).difference(first, second, keys)
+
+
+def _summarised(draws: Array) -> Interval:
+    return Interval(float(draws[0]), *np.quantile(draws[1:], _QUANTILES).tolist())
+
+
+class _Cells:
+    """An average, split into what one image gives to one group.
+
+    Attributes:
+        typical_step: the points that one cell is worth, among the cells that cause most of the spread.
+    """
+
+    def __init__(self, truth: Truth, average: Average) -> None:
+        self.average = average
+        self._truth = truth
+        counted = average.weights > 0
+        steps = np.zeros(len(counted))
+        steps[counted] = (
+            100 / average.size * average.weights[counted] / average.totals()[average.groups[counted]]
+        )
+        keys = truth.images.astype(np.int64) * average.size + average.groups
+        cells, cell_of_row = np.unique(keys[counted], return_inverse=True)
+        self._sizes = np.bincount(cells % average.size, minlength=average.size)
+        self._scaled_steps = steps * np.sqrt(self._sizes / np.maximum(self._sizes - 1, 1))[average.groups]
+        cell_steps = np.bincount(cell_of_row, steps[counted])
+        self.typical_step = np.sqrt((cell_steps**4).sum() / (cell_steps**2).sum()) if len(cells) else np.nan
+
+    def influence(self, hits: Array) -> Array:
+        """(images,) how far the average moves as an image's weight rises by 1."""
+        # A group of one image has no residual from its own mean; from 0, its square errs on the wide side.
+        centres = np.where(self._sizes > 1, self.average.by_group(hits) / 100, 0)
+        residuals = self._scaled_steps * (hits - centres[self.average.groups])
+        return np.bincount(self._truth.images, residuals, len(self._truth.image_ids)).astype(np.float32)

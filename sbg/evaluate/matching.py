@@ -1,0 +1,65 @@
+"""Which pairs could recall which ground-truth rows. No correction changes this, so it is found once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sbg.cache_schema import Part
+from sbg.cache_schema.matching import MATCH_IOU, inclusive_iou
+from sbg.cache_schema.part import Array
+
+
+class Matches(NamedTuple):
+    """Pair `pairs[i]` of a part stands for its ground-truth row `rows[i]`. Sorted by row."""
+
+    rows: Array
+    pairs: Array
+
+
+def join(left: Array, right: Array) -> tuple[Array, Array]:
+    """Every `(i, j)` with `left[i] == right[j]`, as two arrays sorted by `i`."""
+    order = np.argsort(right, kind="stable")
+    ordered = right[order]
+    first = np.searchsorted(ordered, left, side="left")
+    counts = np.searchsorted(ordered, left, side="right") - first
+    lefts = np.repeat(np.arange(len(left)), counts)
+    steps = np.arange(len(lefts)) - (np.cumsum(counts) - counts)[lefts]
+    return lefts, order[first[lefts] + steps]
+
+
+def relation_ends(part: Part) -> Array:
+    """(relations, 2) subject and object as rows of the part's `gt_boxes`."""
+    return part.gt_relations[:, :2] + part.gt_box_offsets[part.images_of("gt_relation"), None]
+
+
+def match_by_overlap(part: Part, pair_ends: Array) -> Matches:
+    """Pairs whose two objects have a row's classes and overlap its boxes by `MATCH_IOU` or more.
+
+    Nothing is assigned one to one. `pair_ends` is (pairs, 2), as rows of the part's `object_boxes`.
+    """
+    boxes, objects = join(
+        part.images_of("gt_box") << 32 | part.gt_labels, part.images_of("object") << 32 | part.object_labels
+    )
+    overlapping = inclusive_iou(part.gt_boxes[boxes], part.object_boxes[objects]) >= MATCH_IOU
+    return _match_pairs(part, pair_ends, boxes[overlapping], objects[overlapping])
+
+
+def match_by_index(part: Part, pair_ends: Array) -> Matches:
+    """Pairs whose two objects were given as a row's two boxes, whatever their labels."""
+    objects = np.flatnonzero(part.object_sources >= 0)
+    boxes = (part.object_sources + part.gt_box_offsets[part.images_of("object")])[objects]
+    return _match_pairs(part, pair_ends, boxes, objects)
+
+
+def _match_pairs(part: Part, pair_ends: Array, boxes: Array, objects: Array) -> Matches:
+    """Extend matches of objects (`objects[i]` stands for `boxes[i]`) to matches of pairs."""
+    ends = relation_ends(part)
+    rows, subjects = join(ends[:, 0], boxes)
+    halves, partners = join(ends[rows, 1], boxes)
+    wanted = objects[subjects[halves]] << 32 | objects[partners]
+
+    is_subject = np.zeros(len(part.object_labels), dtype=bool)
+    is_subject[objects[subjects]] = True
+    candidates = np.flatnonzero(is_subject[pair_ends[:, 0]])
+    found, pairs = join(wanted, pair_ends[candidates, 0] << 32 | pair_ends[candidates, 1])
+    return Matches(rows[halves[found]], candidates[pairs])

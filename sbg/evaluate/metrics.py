@@ -1,0 +1,136 @@
+"""Every metric, as an average of hits or a blend of two such averages. docs/metrics.md defines them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sbg.cache_schema.part import Array
+from sbg.evaluate.tallies import DEPTH, Average, Ranking, Truth
+
+RECALL_KS = (20, 50, 100)
+ACCURACY_KS = (1, 5, 10)
+
+Key = tuple[str, int]
+"""A metric's name and its K."""
+
+
+def _arithmetic(*values: Any) -> Any:
+    return sum(values) / len(values)
+
+
+def _harmonic(first: Any, second: Any) -> Any:
+    return 2 * first * second / np.maximum(first + second, np.finfo(float).tiny)
+
+
+class Metric(NamedTuple):
+    """`blend` of the named averages of `Truth`, over the hits of one ranking."""
+
+    ranking: Ranking
+    averages: tuple[str, ...]
+    blend: Callable[..., Any] = _arithmetic
+
+    @property
+    def ks(self) -> tuple[int, ...]:
+        return RECALL_KS if self.ranking in ("graph", "ng") else ACCURACY_KS
+
+    def averages_of(self, truth: Truth) -> list[Average]:
+        return [getattr(truth, name) for name in self.averages]
+
+
+METRICS = {
+    "R": Metric("graph", ("recall",)),
+    "mR": Metric("graph", ("mean_recall",)),
+    "A": Metric("graph", ("recall", "mean_recall")),
+    "F": Metric("graph", ("recall", "mean_recall"), _harmonic),
+    "ng-R": Metric("ng", ("recall",)),
+    "ng-mR": Metric("ng", ("mean_recall",)),
+    "zR": Metric("graph", ("zero_shot_recall",)),
+    "ng-zR": Metric("ng", ("zero_shot_recall",)),
+    "Acc": Metric("predicate", ("accuracy",)),
+    "mAcc": Metric("predicate", ("mean_accuracy",)),
+    "F-Acc": Metric("predicate", ("accuracy", "mean_accuracy"), _harmonic),
+    "triplet-Acc": Metric("triplet", ("accuracy",)),
+    "triplet-mAcc": Metric("triplet", ("mean_accuracy",)),
+    "triplet-F-Acc": Metric("triplet", ("accuracy", "mean_accuracy"), _harmonic),
+}
+
+
+class Family(NamedTuple):
+    """The metrics that tables and figures lead with.
+
+    Attributes:
+        columns, ks: a table's metrics, pooled, by predicate and blended, and their K.
+        headline: methods are chosen by the mean of these.
+        focus: the K of figures.
+    """
+
+    columns: tuple[str, str, str]
+    ks: tuple[int, ...]
+    headline: tuple[Key, ...]
+    focus: int
+
+    @property
+    def keys(self) -> list[Key]:
+        return [(name, k) for name in self.columns for k in self.ks]
+
+    @property
+    def headline_name(self) -> str:
+        return f"{self.headline[0][0]}@{'/'.join(str(k) for _, k in self.headline)}"
+
+
+RECALLS = Family(("R", "mR", "A"), (50, 100), (("A", 50), ("A", 100)), 100)
+ACCURACIES = Family(("Acc", "mAcc", "F-Acc"), ACCURACY_KS, (("F-Acc", 1),), 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """How one correction did on one split. `scores["mR", 50]` is mR@50 in percent.
+
+    Attributes:
+        ranks: (rows,) uint8 for each ranking that was computed; a row is a hit at K if its rank is below K.
+        proven_depths: for a split that dropped pairs, the largest K up to which each ranking is proven to be
+            that of all pairs. None if nothing was dropped.
+    """
+
+    method: str
+    seed: int | None
+    truth: Truth
+    ranks: dict[Ranking, Array]
+    proven_depths: dict[Ranking, int] | None = None
+
+    def __getitem__(self, key: Key) -> float:
+        name, k = key
+        if not 1 <= k <= DEPTH:
+            raise KeyError(key)
+        metric = METRICS[name]
+        hits = self.ranks[metric.ranking] < k
+        return float(metric.blend(*(average(hits) for average in metric.averages_of(self.truth))))
+
+    def keys(self) -> list[Key]:
+        """The reported metrics that can be read, with their K."""
+        return [
+            (name, k)
+            for name, metric in METRICS.items()
+            if metric.ranking in self.ranks
+            and not (self.truth.is_unseen is None and "zero_shot_recall" in metric.averages)
+            for k in metric.ks
+        ]
+
+    def by_predicate(self, name: str, k: int) -> Array:
+        """(P,) the percentages that `mR`, `ng-mR`, `mAcc` or `triplet-mAcc` average; NaN where absent."""
+        (average,) = METRICS[name].averages_of(self.truth)
+        return average.by_group(self.ranks[METRICS[name].ranking] < k)
+
+    def is_exact(self, name: str, k: int) -> bool:
+        return self.proven_depths is None or k <= self.proven_depths[METRICS[name].ranking]
+
+    @property
+    def family(self) -> Family:
+        return RECALLS if "graph" in self.ranks else ACCURACIES
+
+    @property
+    def headline(self) -> float:
+        """The mean of A@50 and A@100; or F-Acc@1 where pairs cannot be ranked."""
+        return _arithmetic(*(self[key] for key in self.family.headline))

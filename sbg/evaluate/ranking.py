@@ -1,0 +1,155 @@
+"""Where each ground-truth row stands in a correction's lists.
+
+A rank counts the entries ahead of the first that recalls the row, so the row is recalled at K when its rank
+is below K. Equal scores go to the pair that is stored first, then to the lower predicate.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sbg.cache_schema import Part
+from sbg.evaluate.matching import Matches, match_by_index, match_by_overlap, relation_ends
+from sbg.evaluate.tallies import DEPTH
+
+
+class Targets(NamedTuple):
+    """`Matches` on the device, each with its row's image and its predicate's column of the scores."""
+
+    rows: Tensor
+    pairs: Tensor
+    images: Tensor
+    columns: Tensor
+
+
+class Ranked(NamedTuple):
+    """One ranking of a batch.
+
+    Attributes:
+        ranks: (relations,) uint8; `DEPTH` for a row that the first `DEPTH` entries miss.
+        scores: (images, entries) the head of each image's list, descending, padded with -1.
+    """
+
+    ranks: Tensor
+    scores: Tensor
+
+
+class Ranker:
+    """Ranks any number of corrections' scores for one batch of whole images."""
+
+    def __init__(self, part: Part, device: torch.device) -> None:
+        self._part = part
+        self._device = device
+        self._counts = np.diff(part.pair_offsets)
+        self._ends = part.pairs + np.repeat(part.object_offsets[:-1], self._counts)[:, None]
+        self._first_pairs = self._moved(part.pair_offsets[:-1])
+        self._confidences = self._moved(
+            part.object_scores[self._ends[:, 0]] * part.object_scores[self._ends[:, 1]]
+        )
+        self._is_pair = self._moved(np.arange(self._counts.max()) < self._counts[:, None])
+
+    def best_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's best pairs by their best triplet score, from (pairs, P) predicate scores.
+
+        Returns:
+            (images, at most DEPTH) rows of `scores`, and their triplet scores. Padding scores -1.
+        """
+        padded = scores.new_full(self._is_pair.shape, -1)
+        padded.masked_scatter_(self._is_pair, scores.amax(dim=1) * self._confidences)
+        places = _best_first(padded)
+        return (places + self._first_pairs[:, None]).clamp_(max=len(scores) - 1), padded.gather(1, places)
+
+    def constrained(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
+        """The list in which each pair enters once, with its best predicate. Takes `best_pairs`."""
+        targets = self._by_overlap
+        is_chosen = scores[targets.pairs].argmax(dim=1) == targets.columns
+        places = _find(targets.pairs, targets.images, pairs, best)
+        return Ranked(self._by_row(targets, places.where(is_chosen, DEPTH)), best)
+
+    def unconstrained(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
+        """The list in which each pair enters with every predicate. Takes `best_pairs`.
+
+        Only those pairs can reach its head: any other has `DEPTH` better entries ahead of its best one.
+        """
+        targets = self._by_overlap
+        # Back in stored order, which decides ties.
+        pairs, order = pairs.sort(dim=1, stable=True)
+        triplets = scores[pairs] * self._confidences[pairs, None]
+        triplets = triplets.masked_fill_(best.gather(1, order)[..., None] < 0, -1).flatten(1)
+        places = _best_first(triplets)
+        head = triplets.gather(1, places)
+
+        width = scores.shape[1]
+        entries = pairs.gather(1, places // width) * width + places % width
+        wanted = targets.pairs * width + targets.columns
+        return Ranked(self._by_row(targets, _find(wanted, targets.images, entries, head)), head)
+
+    def within_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """(relations,) ranks of each row's predicate among its own pair's, matched by index.
+
+        Returns:
+            The ranks, and the same with `DEPTH` where either object has the wrong label.
+        """
+        targets = self._by_index
+        own = scores[targets.pairs]
+        true = own.gather(1, targets.columns[:, None])
+        is_earlier = torch.arange(own.shape[1], device=own.device) < targets.columns[:, None]
+        ahead = torch.where(is_earlier, own >= true, own > true).sum(dim=1)
+        return self._by_row(targets, ahead), self._by_row(targets, ahead.where(self._labels_right, DEPTH))
+
+    def lacks_annotated_pairs(self) -> np.ndarray:
+        """(images,) whether some ground-truth row has no pair of its own."""
+        is_lacking = np.ones(len(self._part.gt_relations), dtype=bool)
+        is_lacking[self._index_matches.rows] = False
+        return np.bincount(self._part.images_of("gt_relation")[is_lacking], minlength=len(self._part)) > 0
+
+    @cached_property
+    def _by_overlap(self) -> Targets:
+        return self._targets(match_by_overlap(self._part, self._ends))
+
+    @cached_property
+    def _index_matches(self) -> Matches:
+        return match_by_index(self._part, self._ends)
+
+    @cached_property
+    def _by_index(self) -> Targets:
+        return self._targets(self._index_matches)
+
+    @cached_property
+    def _labels_right(self) -> Tensor:
+        rows, pairs = self._index_matches
+        true_labels = self._part.gt_labels[relation_ends(self._part)[rows]]
+        return self._moved((self._part.object_labels[self._ends[pairs]] == true_labels).all(axis=1))
+
+    def _targets(self, matches: Matches) -> Targets:
+        images = self._part.images_of("gt_relation")[matches.rows]
+        columns = self._part.gt_relations[matches.rows, 2].astype(np.int64) - 1
+        return Targets(*map(self._moved, (*matches, images, columns)))
+
+    def _by_row(self, targets: Targets, ranks: Tensor) -> Tensor:
+        """The best of each row's matches."""
+        missed = ranks.new_full((len(self._part.gt_relations),), DEPTH)
+        return missed.scatter_reduce_(0, targets.rows, ranks, "amin").to(torch.uint8)
+
+    def _moved(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    """The columns of each row's `DEPTH` best float32 scores, in order, the earlier of equal ones first.
+
+    `topk` leaves the order of ties open. Non-negative floats sort as their bits do, so a score and its
+    column fit in one integer that has no ties.
+    """
+    keys = scores.view(torch.int32).long().bitwise_left_shift_(32)
+    keys += torch.arange(scores.shape[1], 0, -1, device=scores.device)
+    return keys.topk(min(DEPTH, scores.shape[1]), dim=1).indices
+
+
+def _find(wanted: Tensor, images: Tensor, entries: Tensor, scores: Tensor) -> Tensor:
+    """The place of each wanted entry in its image's row of `entries`, or `DEPTH`. Padding never counts."""
+    is_found, places = (entries.where(scores >= 0, -1)[images] == wanted[:, None]).max(dim=1)
+    return places.where(is_found, DEPTH)

@@ -1,0 +1,200 @@
+"""One evaluation: its scores, the tables made from them, and the file that lets `sbg table` pair them."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from sbg.errors import UserError
+from sbg.evaluate.intervals import Resampling
+from sbg.evaluate.metrics import METRICS, Family, Key, Scores
+from sbg.evaluate.tallies import Truth
+from sbg.files import replacing
+
+TALLIES_FILE = "tallies.npz"
+TALLIES_VERSION = 1
+
+_INTERVAL = ["value", "ci_low", "ci_high"]
+_DIFFERENCES = ["model", "method", "baseline_model", "baseline", "task", "split", "metric", "k", *_INTERVAL]
+_TRUTH_ARRAYS = ("images", "predicates", "is_distinct", "is_unseen")
+_BY_PREDICATE = {"mR": "R", "ng-mR": "ng-R", "mAcc": "Acc", "triplet-mAcc": "triplet-Acc"}
+
+
+class Method(NamedTuple):
+    """A row of a table: the seeds of one method on one model."""
+
+    model: str
+    name: str
+    seeds: list[Scores]
+
+    def mean(self, key: Key) -> float:
+        return float(np.mean([scores[key] for scores in self.seeds]))
+
+    def is_exact(self, *keys: Key) -> bool:
+        return all(scores.is_exact(*key) for scores in self.seeds for key in keys)
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """Every correction's scores on one split of one cache.
+
+    Attributes:
+        ground_truth: `Manifest.ground_truth` of the split.
+        predicates, train_counts: P names, and their training rows if the cache knows them.
+        notes: what a reader of the tables should be told.
+    """
+
+    model: str
+    task: str
+    split: str
+    ground_truth: str
+    predicates: Sequence[str]
+    train_counts: Sequence[int] | None
+    notes: Sequence[str]
+    scores: Sequence[Scores]
+
+    @property
+    def truth(self) -> Truth:
+        return self.scores[0].truth
+
+    @property
+    def family(self) -> Family:
+        return self.scores[0].family
+
+    @property
+    def dropped_pairs(self) -> bool:
+        return self.scores[0].proven_depths is not None
+
+    @cached_property
+    def methods(self) -> dict[str, Method]:
+        """By name, in the order scored."""
+        methods = {scores.method: Method(self.model, scores.method, []) for scores in self.scores}
+        for scores in self.scores:
+            methods[scores.method].seeds.append(scores)
+        return methods
+
+    @cached_property
+    def resampling(self) -> Resampling:
+        return Resampling(self.scores, self.scores[0].keys())
+
+    def metrics(self) -> pd.DataFrame:
+        """metrics.csv: a row for each method, seed, metric and K."""
+        frame = pd.DataFrame(
+            self._identity(scores)
+            | {"metric": name, "k": k}
+            | dict(zip(_INTERVAL, self.resampling.interval([scores], [(name, k)]), strict=True))
+            | self._mark(scores.is_exact(name, k))
+            for scores in self.scores
+            for name, k in self.scores[0].keys()  # noqa: SIM118
+        )
+        return frame.astype({"seed": "Int64"})
+
+    def summary(self) -> pd.DataFrame:
+        """summary.csv: a row for each method, averaged over its seeds."""
+        return pd.DataFrame(
+            {"model": self.model, "method": method.name, "seeds": len(method.seeds)}
+            | {"task": self.task, "split": self.split}
+            | {f"{name}@{k}": method.mean((name, k)) for name, k in self.family.keys}
+            | self._mark(method.is_exact(*self.family.keys))
+            for method in self.methods.values()
+        )
+
+    def per_predicate(self) -> pd.DataFrame:
+        """per_predicate.csv: a row for each method, seed and predicate."""
+        counts = {"train_count": self.train_counts, "count": self.truth.predicate_counts()}
+        keys = [(name, k) for name, k in self.scores[0].keys() if name in _BY_PREDICATE]  # noqa: SIM118
+        frames = [
+            pd.DataFrame(
+                self._identity(scores)
+                | {"predicate": self.predicates, **counts}
+                | {f"{_BY_PREDICATE[name]}@{k}": scores.by_predicate(name, k) for name, k in keys}
+                | self._mark(all(scores.is_exact(*key) for key in keys))
+            ).astype({"seed": "Int64", "train_count": "Int64"})
+            for scores in self.scores
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    def differences(self) -> pd.DataFrame:
+        """differences.csv: each method minus each earlier one."""
+        return difference_table(list(self.methods.values()), self.task, self.split, self.resampling)
+
+    def save(self, folder: Path) -> None:
+        """Write the tallies, from which `load` makes these results again."""
+        facts = {name: getattr(self, name) for name in self.__dataclass_fields__} | {
+            "version": TALLIES_VERSION,
+            "image_ids": self.truth.image_ids,
+            "scores": [
+                (each.method, each.seed, list(each.ranks), each.proven_depths) for each in self.scores
+            ],
+        }
+        arrays = {name: array for name in _TRUTH_ARRAYS if (array := getattr(self.truth, name)) is not None}
+        ranks = np.array([list(scores.ranks.values()) for scores in self.scores])
+        with replacing(folder / TALLIES_FILE) as scratch:
+            np.savez_compressed(scratch, facts=np.bytes_(json.dumps(facts)), ranks=ranks, **arrays)
+
+    @classmethod
+    def load(cls, folder: Path | str) -> Self:
+        """The results that `sbg eval` left in `folder`."""
+        path = Path(folder) / TALLIES_FILE
+        if not path.is_file():
+            raise UserError(f"{path}: no such file; name a folder that `sbg eval` wrote")
+        try:
+            with path.open("rb") as file, np.load(file) as stored:
+                arrays = dict(stored)
+            facts = json.loads(arrays["facts"].item())
+            version = facts.pop("version")
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+            raise UserError(f"{path}: damaged or not written by sbg; run `sbg eval` again") from None
+        if version > TALLIES_VERSION:
+            raise UserError(f"{path}: version {version} comes from a newer sbg; upgrade sbg")
+        columns: list[Any] = [arrays.get(name) for name in _TRUTH_ARRAYS]
+        truth = Truth(tuple(facts.pop("image_ids")), len(facts["predicates"]), *columns)
+        facts["scores"] = [
+            Scores(method, seed, truth, dict(zip(rankings, ranks, strict=True)), depths)
+            for (method, seed, rankings, depths), ranks in zip(facts["scores"], arrays["ranks"], strict=True)
+        ]
+        return cls(**facts)
+
+    def _identity(self, scores: Scores) -> dict[str, Any]:
+        names = {"model": self.model, "method": scores.method, "seed": scores.seed}
+        return names | {"task": self.task, "split": self.split}
+
+    def _mark(self, is_exact: bool) -> dict[str, bool]:
+        return {"approximate": not is_exact} if self.dropped_pairs else {}
+
+
+def compared_keys(family: Family) -> list[Key]:
+    """The metrics that differences are given for: R, mR, A and F, or their Acc counterparts."""
+    ranking = METRICS[family.columns[0]].ranking
+    return [
+        (name, k)
+        for name, metric in METRICS.items()
+        if metric.ranking == ranking and "zero_shot_recall" not in metric.averages
+        for k in metric.ks
+    ]
+
+
+def difference_table(
+    methods: Sequence[Method], task: str, split: str, resampling: Resampling
+) -> pd.DataFrame:
+    """Each method minus each earlier one. Metric `headline` is the mean that methods are chosen by."""
+    family = methods[0].seeds[0].family
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        measures: list[tuple[Any, Sequence[Key]]] = [(key, [key]) for key in compared_keys(family)]
+        for baseline, method in combinations(methods, 2):
+            names = (method.model, method.name, baseline.model, baseline.name, task, split)
+            for label, keys in [*measures, (("headline", None), family.headline)]:
+                is_exact = method.is_exact(*keys) and baseline.is_exact(*keys)
+                yield *names, *label, *resampling.difference(method.seeds, baseline.seeds, keys), not is_exact
+
+    frame = pd.DataFrame(rows(), columns=[*_DIFFERENCES, "approximate"]).astype({"k": "Int64"})
+    dropped_pairs = any(method.seeds[0].proven_depths is not None for method in methods)
+    return frame if dropped_pairs else frame[_DIFFERENCES]

@@ -1,0 +1,224 @@
+"""One pass over a split that scores any number of corrections."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sbg.cache_schema import Cache, Coverage, Header, Part
+from sbg.cache_schema.part import Array
+from sbg.console import progress
+from sbg.devices import pick_device
+from sbg.errors import UserError
+from sbg.evaluate.corrections import Weighting
+from sbg.evaluate.matching import relation_ends
+from sbg.evaluate.metrics import Scores
+from sbg.evaluate.ranking import Ranker
+from sbg.evaluate.tallies import DEPTH, Ranking, Truth
+from sbg.pairs import Correction, Pairs, predicate_probabilities
+
+# Scores in one batch. A CPU wants them in its cache; a GPU wants few launches.
+_BATCH_SCORES = {"cpu": 1 << 20, "cuda": 1 << 25}
+# Covers the float32 rounding by which a bound may differ from the score that it stands for.
+_BOUND_MARGIN = 1 + 1e-5
+
+
+def allowed_rankings(header: Header, coverage: Coverage, quick: bool = False) -> tuple[Ranking, ...]:
+    """The rankings that mean something on a split; with `quick`, only the one that `headline` needs."""
+    rankings: tuple[Ranking, ...] = ("graph", "ng") if coverage in ("all", "best") else ()
+    if header.task != "sgdet":
+        rankings += ("predicate", "triplet")
+    if not rankings:
+        raise UserError(
+            f"an SGDet split of {coverage} pairs has no metric, as they were chosen with the ground truth;"
+            " score a split that holds all pairs"
+        )
+    return rankings[:1] if quick else rankings
+
+
+def read_split(
+    cache: Cache, split: str, activity: str, features: frozenset[str] = frozenset()
+) -> Iterator[Part]:
+    """A split's parts, with a progress bar."""
+    return progress(cache.parts(split, features=features), activity, total=len(cache.manifest(split).parts))
+
+
+def score_parts(
+    header: Header,
+    parts: Iterable[Part],
+    corrections: Sequence[Correction],
+    *,
+    coverage: Coverage = "all",
+    seen_triplets: Array | None = None,
+    quick: bool = False,
+    device: torch.device | None = None,
+) -> list[Scores]:
+    """Score each correction on at least one part, reading each part once.
+
+    Args:
+        coverage: which pairs the parts hold. `sampled` and `annotated` give only the Acc family.
+        seen_triplets: (n, 3) subject class, object class and predicate of training; needed for zR.
+        quick: compute only R, mR, A, F and zR; or, where pairs cannot be ranked, only Acc, mAcc and F-Acc.
+        device: where the corrections receive their pairs. Default: the GPU, if there is one.
+    """
+    rankings = allowed_rankings(header, coverage, quick)
+    return score_rankings(header, parts, [(each, rankings) for each in corrections], seen_triplets, device)
+
+
+@torch.no_grad()
+def score_rankings(
+    header: Header,
+    parts: Iterable[Part],
+    jobs: Sequence[tuple[Correction, tuple[Ranking, ...]]],
+    seen_triplets: Array | None = None,
+    device: torch.device | None = None,
+) -> list[Scores]:
+    """`score_parts`, with its own rankings for each correction."""
+    device = device or pick_device()
+    truth = _TruthLog(header, seen_triplets)
+    logs = [_RankLog(*job) for job in jobs]
+    for part in parts:
+        truth.add(part)
+        for images in batches(part, header, device):
+            batch = Batch(header, images, device)
+            for log in logs:
+                log.add(batch)
+    whole = truth.finish()
+    return [log.finish(whole) for log in logs]
+
+
+def batches(part: Part, header: Header, device: torch.device) -> Iterator[Part]:
+    """Runs of whole images whose scores, padding included, stay near `_BATCH_SCORES`."""
+    budget = _BATCH_SCORES.get(device.type, _BATCH_SCORES["cpu"])
+    start = rows = longest = 0
+    for image, count in enumerate(np.diff(part.pair_offsets).tolist()):
+        rows, longest = rows + count, max(longest, count)
+        size = image + 1 - start
+        padded = size * max(longest, min(longest, DEPTH) * header.logit_width)
+        if size > 1 and max(rows * header.logit_width, padded) > budget:
+            yield part.slice(start, image)
+            start, rows, longest = image, count, count
+    yield part.slice(start, len(part))
+
+
+class Batch:
+    """Whole images on a device, with all that corrections can share."""
+
+    def __init__(self, header: Header, part: Part, device: torch.device) -> None:
+        self.part = part
+        self.ranker = Ranker(part, device)
+        self._header = header
+        self._device = device
+
+    def score(self, correction: Correction) -> Tensor:
+        """(pairs, P) float32 scores, checked."""
+        if isinstance(correction, Weighting):
+            return correction.weigh(self._probabilities)
+        scores = correction.score(self._pairs).float()
+        shape = (len(self.part.pairs), self._header.num_predicates)
+        if scores.shape != shape:
+            raise UserError(f"{correction.method} gave scores of shape {tuple(scores.shape)}; return {shape}")
+        lowest, highest = scores.aminmax()
+        if not (lowest >= 0 and highest < torch.inf):
+            pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])
+            raise UserError(
+                f"{correction.method}, image {self.part.image_ids[self.part.images_of('pair')[pair]]}:"
+                " a score is negative or not finite; a correction must return probabilities, not logits"
+            )
+        return scores
+
+    @cached_property
+    def _pairs(self) -> Pairs:
+        return Pairs.from_part(self.part, self._device)
+
+    @cached_property
+    def _probabilities(self) -> Tensor:
+        return predicate_probabilities(torch.from_numpy(self.part.logits).to(self._device), self._header)
+
+
+class _RankLog:
+    """Gathers one correction's ranks, and how deep they are proven where pairs were dropped."""
+
+    def __init__(self, correction: Correction, rankings: tuple[Ranking, ...]) -> None:
+        self._correction = correction
+        self._ranks = {ranking: bytearray() for ranking in rankings}
+        self._depths: dict[Ranking, int] | None = None
+
+    def add(self, batch: Batch) -> None:
+        ranks: dict[Ranking, Tensor] = {}
+        heads: dict[Ranking, Tensor] = {}
+        if len(batch.part.pairs):
+            scores = batch.score(self._correction)
+            if "graph" in self._ranks:
+                best = batch.ranker.best_pairs(scores)
+                ranks["graph"], heads["graph"] = batch.ranker.constrained(scores, *best)
+                if "ng" in self._ranks:
+                    ranks["ng"], heads["ng"] = batch.ranker.unconstrained(scores, *best)
+            if "predicate" in self._ranks:
+                ranks["predicate"], ranks["triplet"] = batch.ranker.within_pairs(scores)
+        missed = torch.full((len(batch.part.gt_relations),), DEPTH, dtype=torch.uint8)
+        for ranking, log in self._ranks.items():
+            log += ranks.get(ranking, missed).cpu().numpy().tobytes()
+        if batch.part.dropped_bounds is not None:
+            self._prove(batch, torch.from_numpy(batch.part.dropped_bounds), heads)
+
+    def finish(self, truth: Truth) -> Scores:
+        ranks = {ranking: np.frombuffer(log, dtype=np.uint8) for ranking, log in self._ranks.items()}
+        return Scores(self._correction.method, self._correction.seed, truth, ranks, self._depths)
+
+    def _prove(self, batch: Batch, bounds: Tensor, heads: dict[Ranking, Tensor]) -> None:
+        """A list is proven as far as its scores are above any that a dropped pair could have had."""
+        self._depths = self._depths or dict.fromkeys(self._ranks, DEPTH)
+        has_rows = torch.from_numpy(np.diff(batch.part.gt_relation_offsets) > 0)
+        at_risk = has_rows & (bounds.amax(dim=1) > 0)
+        if not at_risk.any():
+            return
+        ceilings = getattr(self._correction, "ceilings", None)
+        ceilings = torch.inf if ceilings is None else ceilings.cpu()
+        limits = (bounds * ceilings).amax(dim=1, keepdim=True) * _BOUND_MARGIN
+        for ranking, depth in self._depths.items():
+            if ranking in heads:
+                depth = min(depth, int((heads[ranking].cpu() > limits)[at_risk].sum(dim=1).min()))
+            elif batch.ranker.lacks_annotated_pairs()[at_risk.numpy()].any():
+                depth = 0
+            self._depths[ranking] = depth
+
+
+class _TruthLog:
+    """Gathers `Truth` part by part."""
+
+    def __init__(self, header: Header, seen_triplets: Array | None) -> None:
+        self._header = header
+        self._seen = None if seen_triplets is None else np.sort(self._keys(*seen_triplets.T))
+        self._image_ids: list[str] = []
+        self._columns: list[tuple[Array, ...]] = []
+
+    def add(self, part: Part) -> None:
+        ends, predicates = relation_ends(part), part.gt_relations[:, 2].copy()
+        is_distinct = np.zeros(len(ends), dtype=bool)
+        rows = (ends[:, 0] * len(part.gt_labels) + ends[:, 1]) * len(self._header.predicates) + predicates
+        is_distinct[np.unique(rows, return_index=True)[1]] = True
+        is_unseen = np.zeros(len(ends), dtype=bool)
+        if self._seen is not None:
+            keys = self._keys(*part.gt_labels[ends].T, predicates)
+            is_unseen = np.searchsorted(self._seen, keys) == np.searchsorted(self._seen, keys, side="right")
+        images = (part.images_of("gt_relation") + len(self._image_ids)).astype(np.int32)
+        self._columns.append((images, predicates, is_distinct, is_unseen))
+        self._image_ids += part.image_ids
+
+    def finish(self) -> Truth:
+        images, predicates, is_distinct, is_unseen = map(np.concatenate, zip(*self._columns, strict=True))
+        return Truth(
+            image_ids=tuple(self._image_ids),
+            num_predicates=self._header.num_predicates,
+            images=images,
+            predicates=predicates,
+            is_distinct=is_distinct,
+            is_unseen=None if self._seen is None else is_unseen,
+        )
+
+    def _keys(self, subjects: Array, objects: Array, predicates: Array) -> Array:
+        class_pairs = subjects.astype(np.int64) * len(self._header.classes) + objects
+        return class_pairs * len(self._header.predicates) + predicates

@@ -1,0 +1,65 @@
+"""Keeping a user's names as text in spreadsheets, Markdown, LaTeX, plots and the terminal."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from sbg.files import replacing
+
+# What a spreadsheet would run as a formula, or turn into a date or another number.
+_NOT_TEXT = re.compile(r"\s*[=+\-@]|[\t\r]|(?![1-9]\d{0,14}$|0$)\d[\d\s.,:/eE%+-]*$")
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "#$%&_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
+
+def one_line(name: str) -> str:
+    """`name` with a space for each control character."""
+    return _CONTROLS.sub(" ", name)
+
+
+def markdown(name: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", one_line(name))
+
+
+def latex(name: str) -> str:
+    return one_line(name).translate(_LATEX)
+
+
+def listed(names: Sequence[str], limit: int = 12) -> str:
+    """Names for a sentence, cut off after `limit`."""
+    shown = ", ".join(f'"{one_line(name)}"' for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more (see per_predicate.csv)"
+
+
+def write_text(text: str, path: Path) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode())
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """Write four decimals, with an apostrophe before text that a spreadsheet would not leave alone."""
+    frame = frame.copy()
+    for column in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[column] = frame[column].map(_spreadsheet_text)
+    text = frame.to_csv(index=False, float_format="{:z.4f}".format, lineterminator="\n")
+    # Excel reads UTF-8 only after a byte-order mark, which scripts should not meet without need.
+    write_text(text if text.isascii() else f"\ufeff{text}", path)
+
+
+def _spreadsheet_text(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    return f"'{one_line(cell)}" if _NOT_TEXT.match(cell) else one_line(cell)
