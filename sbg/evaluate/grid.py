@@ -1,7 +1,9 @@
 """A table as people read it, and its forms: terminal, Markdown and LaTeX. The report draws it as HTML."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from rich import box
@@ -9,12 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from sbg.console import say, stdout
-from sbg.evaluate.intervals import Interval
-from sbg.evaluate.metrics import Family
+from sbg.evaluate.metrics import Family, Key
 from sbg.evaluate.results import Method, Results
 from sbg.evaluate.text import latex, markdown, one_line
 
 APPROXIMATE = "~"
+TASK_TITLES = {"predcls": "PredCls", "sgcls": "SGCls", "sgdet": "SGDet"}
 
 
 @dataclass(frozen=True)
@@ -78,27 +80,59 @@ def score_cells(method: Method, family: Family) -> list[str]:
     return [" / ".join(shown(name, k) for k in family.ks) for name in family.columns]
 
 
-def method_label(method: Method) -> str:
+def _label(method: Method) -> str:
     return method.name if len(method.seeds) == 1 else f"{method.name} ({len(method.seeds)} seeds)"
 
 
-def signed(interval: Interval) -> str:
-    return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*interval)
+def _gain(results: Results, method: Method, baseline: Method) -> str:
+    keys = results.family.headline
+    mark = "" if method.is_exact(*keys) and baseline.is_exact(*keys) else APPROXIMATE
+    interval = results.resampling.difference(method.seeds, baseline.seeds, keys)
+    return mark + "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*interval)
 
 
 def summary_grid(results: Results) -> Grid:
     """A row for each method, with its gain over the first."""
     family = results.family
     first, *_ = methods = list(results.methods.values())
-
-    def gain(method: Method) -> str:
-        return signed(results.resampling.difference(method.seeds, first.seeds, family.headline))
-
     rows = [
-        [method_label(method), *score_cells(method, family), "" if method is first else gain(method)]
+        [
+            _label(method),
+            *score_cells(method, family),
+            "" if method is first else _gain(results, method, first),
+        ]
         for method in methods
     ]
     return Grid(["method"], {"": [*score_headings(family), f"{family.columns[2]} gain [95%]"]}, [rows])
+
+
+def interval_grid(results: Results) -> Grid:
+    """A row for each metric and K, and a column for each method."""
+
+    def cell(method: Method, key: Key) -> str:
+        interval = results.resampling.interval(method.seeds, [key])
+        mark = "" if method.is_exact(key) else APPROXIMATE
+        return "-" if math.isnan(interval.value) else mark + "{:.1f} [{:.1f}, {:.1f}]".format(*interval)
+
+    blocks = [
+        [
+            [f"{name}@{k}", *(cell(method, (name, k)) for method in results.methods.values())]
+            for name, k in keys
+        ]
+        for _, keys in groupby(results.scores[0].keys(), key=lambda key: key[0])
+    ]
+    return Grid(["metric"], {"": list(results.methods)}, blocks)
+
+
+def difference_grid(results: Results) -> Grid:
+    """Each method's headline minus that of each earlier one."""
+    methods = list(results.methods.values())
+    rows = [
+        [method.name, *(_gain(results, method, other) for other in methods[:index])]
+        + [""] * (len(methods) - 1 - index)
+        for index, method in enumerate(methods)
+    ]
+    return Grid([""], {"": [method.name for method in methods[:-1]]}, [rows[1:]])
 
 
 def show(grid: Grid, notes: Sequence[str]) -> None:

@@ -32,26 +32,31 @@ def relation_ends(part: Part) -> Array:
     return part.gt_relations[:, :2] + part.gt_box_offsets[part.images_of("gt_relation"), None]
 
 
-def match_by_overlap(part: Part, pair_ends: Array) -> Matches:
+def pair_ends(part: Part) -> Array:
+    """(pairs, 2) subject and object as rows of the part's `object_boxes`."""
+    return part.pairs + np.repeat(part.object_offsets[:-1], np.diff(part.pair_offsets))[:, None]
+
+
+def match_by_overlap(part: Part, pair_objects: Array) -> Matches:
     """Pairs whose two objects have a row's classes and overlap its boxes by `MATCH_IOU` or more.
 
-    Nothing is assigned one to one. `pair_ends` is (pairs, 2), as rows of the part's `object_boxes`.
+    Nothing is assigned one to one. `pair_objects` is `pair_ends(part)`.
     """
     boxes, objects = join(
         part.images_of("gt_box") << 32 | part.gt_labels, part.images_of("object") << 32 | part.object_labels
     )
     overlapping = inclusive_iou(part.gt_boxes[boxes], part.object_boxes[objects]) >= MATCH_IOU
-    return _match_pairs(part, pair_ends, boxes[overlapping], objects[overlapping])
+    return _match_pairs(part, pair_objects, boxes[overlapping], objects[overlapping])
 
 
-def match_by_index(part: Part, pair_ends: Array) -> Matches:
+def match_by_index(part: Part, pair_objects: Array) -> Matches:
     """Pairs whose two objects were given as a row's two boxes, whatever their labels."""
     objects = np.flatnonzero(part.object_sources >= 0)
     boxes = (part.object_sources + part.gt_box_offsets[part.images_of("object")])[objects]
-    return _match_pairs(part, pair_ends, boxes, objects)
+    return _match_pairs(part, pair_objects, boxes, objects)
 
 
-def _match_pairs(part: Part, pair_ends: Array, boxes: Array, objects: Array) -> Matches:
+def _match_pairs(part: Part, pair_objects: Array, boxes: Array, objects: Array) -> Matches:
     """Extend matches of objects (`objects[i]` stands for `boxes[i]`) to matches of pairs."""
     ends = relation_ends(part)
     rows, subjects = join(ends[:, 0], boxes)
@@ -60,6 +65,6 @@ def _match_pairs(part: Part, pair_ends: Array, boxes: Array, objects: Array) -> 
 
     is_subject = np.zeros(len(part.object_labels), dtype=bool)
     is_subject[objects[subjects]] = True
-    candidates = np.flatnonzero(is_subject[pair_ends[:, 0]])
-    found, pairs = join(wanted, pair_ends[candidates, 0] << 32 | pair_ends[candidates, 1])
+    candidates = np.flatnonzero(is_subject[pair_objects[:, 0]])
+    found, pairs = join(wanted, pair_objects[candidates, 0] << 32 | pair_objects[candidates, 1])
     return Matches(rows[halves[found]], candidates[pairs])

@@ -77,7 +77,8 @@ class Family(NamedTuple):
 
     @property
     def headline_name(self) -> str:
-        return f"{self.headline[0][0]}@{'/'.join(str(k) for _, k in self.headline)}"
+        names = " and ".join(f"{name}@{k}" for name, k in self.headline)
+        return f"the mean of {names}" if len(self.headline) > 1 else names
 
 
 RECALLS = Family(("R", "mR", "A"), (50, 100), (("A", 50), ("A", 100)), 100)

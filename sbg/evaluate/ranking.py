@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sbg.cache_schema import Part
-from sbg.evaluate.matching import Matches, match_by_index, match_by_overlap, relation_ends
+from sbg.evaluate.matching import Matches, match_by_index, match_by_overlap, pair_ends, relation_ends
 from sbg.evaluate.tallies import DEPTH
 
 
@@ -44,7 +44,7 @@ class Ranker:
         self._part = part
         self._device = device
         self._counts = np.diff(part.pair_offsets)
-        self._ends = part.pairs + np.repeat(part.object_offsets[:-1], self._counts)[:, None]
+        self._ends = pair_ends(part)
         self._first_pairs = self._moved(part.pair_offsets[:-1])
         self._confidences = self._moved(
             part.object_scores[self._ends[:, 0]] * part.object_scores[self._ends[:, 1]]

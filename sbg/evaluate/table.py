@@ -8,13 +8,11 @@ from pathlib import Path
 import pandas as pd
 
 from sbg.errors import UserError
-from sbg.evaluate.grid import APPROXIMATE, Grid, score_cells, score_headings
+from sbg.evaluate.grid import APPROXIMATE, TASK_TITLES, Grid, score_cells, score_headings
 from sbg.evaluate.intervals import Resampling
 from sbg.evaluate.metrics import Family
 from sbg.evaluate.results import Method, Results, compared_keys, difference_table
 from sbg.evaluate.text import write_csv, write_text
-
-TASK_TITLES = {"predcls": "PredCls", "sgcls": "SGCls", "sgdet": "SGDet"}
 
 Section = tuple[str, Family]
 """A group of columns: a task, and the metrics that its results have."""

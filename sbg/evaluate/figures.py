@@ -1,0 +1,147 @@
+"""The figures, as SVG whose text stays text, so that a browser draws names in any script."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+
+from sbg.evaluate.metrics import Scores
+from sbg.evaluate.results import Method, Results
+from sbg.evaluate.text import one_line
+from sbg.pairs import Correction
+
+Curves = Mapping[str, Mapping[float, Scores]]
+"""By family and strength."""
+
+_STYLE: dict = {
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 9,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "sbg",
+    "text.parse_math": False,
+    "text.usetex": False,
+}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_BASELINE_COLOURS = {"none": "#777777", "logit-adjust": "#e69f00", "dlfe": "#009e73", "reweight": "#0072b2"}
+_OTHER_COLOURS = ("#d55e00", "#cc79a7", "#56b4e9", "#000000")
+_MOST_NAMED_PREDICATES = 110
+_PREDICATE_BINS = 30
+_LONGEST_LABEL = 26
+
+
+def draw_figures(results: Results, curves: Curves, corrections: Sequence[Correction]) -> dict[str, str]:
+    """SVG text by file name. There is a figure of training only if some correction has a `history`."""
+    others = [name for name in results.methods if name not in _BASELINE_COLOURS]
+    colours = _BASELINE_COLOURS | dict(zip(others, cycle(_OTHER_COLOURS), strict=False))
+    painters: dict[str, Callable[[], Figure]] = {
+        "tradeoff.svg": lambda: _tradeoff(results, curves, colours),
+        "per_predicate.svg": lambda: _per_predicate(results, colours),
+    }
+    if trained := [each for each in corrections if getattr(each, "history", None)]:
+        painters["training.svg"] = lambda: _training(trained, colours)
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        return {name: _as_svg(paint()) for name, paint in painters.items()}
+
+
+def _tradeoff(results: Results, curves: Curves, colours: Mapping[str, str]) -> Figure:
+    (pooled, by_predicate, _), k = results.family.columns, results.family.focus
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    axes = figure.subplots()
+    for name, members in curves.items():
+        points = np.array([(scores[pooled, k], scores[by_predicate, k]) for scores in members.values()])
+        axes.plot(*points.T, marker=".", markersize=5, linewidth=1.2, color=colours[name])
+    marks = []
+    for name, method in results.methods.items():
+        points = np.array([(scores[pooled, k], scores[by_predicate, k]) for scores in method.seeds])
+        marker, size = ("o", 8) if name in _BASELINE_COLOURS else ("*", 14)
+        marks += axes.plot(*points.T, marker, markersize=size, color=colours[name], markeredgecolor="white")
+    labels = [_label(name) for name in results.methods]
+    if pooled == "R":
+        first = results.scores[0]
+        marks += [axes.axline((first["R", k], first["mR", k]), slope=-1, color="#999", dashes=(4, 4), lw=0.8)]
+        labels += [f"A@{k} of {_label(first.method)}"]
+    axes.set(xlabel=f"{pooled}@{k} (%)", ylabel=f"{by_predicate}@{k} (%)")
+    figure.legend(marks, labels, loc="outside right upper")
+    return figure
+
+
+def _per_predicate(results: Results, colours: Mapping[str, str]) -> Figure:
+    (pooled, by_predicate, _), k = results.family.columns, results.family.focus
+    counts = results.truth.predicate_counts()
+    order = np.argsort(-np.asarray(results.train_counts or counts), kind="stable")
+    order = order[counts[order] > 0]
+    is_named = len(order) <= _MOST_NAMED_PREDICATES
+    bins = np.array_split(order, len(order) if is_named else _PREDICATE_BINS)
+    if is_named:
+        labels = [_label(results.predicates[index]) for index in order]
+    else:
+        labels = [
+            f"{end - len(each) + 1}–{end}"
+            for each, end in zip(bins, np.cumsum([*map(len, bins)]), strict=True)
+        ]
+
+    def heights(method: Method) -> list[float]:
+        recalls = np.mean([scores.by_predicate(by_predicate, k) for scores in method.seeds], axis=0)
+        return [recalls[members].mean() for members in bins]
+
+    shown = [method for name, method in results.methods.items() if name not in ("logit-adjust", "dlfe")]
+    figure = Figure(figsize=(max(8, 1 + 0.17 * len(bins)), 4.6), layout="constrained")
+    axes, width = figure.subplots(), 0.84 / len(shown)
+    # One artist a method, not one a bar, keeps a hundred predicates quick to draw.
+    bars = []
+    for index, method in enumerate(shown):
+        lefts = np.arange(len(bins)) - 0.42 + index * width
+        edges = np.column_stack([lefts, lefts + width]).ravel()
+        steps = np.column_stack([heights(method), np.zeros(len(bins))]).ravel()[:-1]
+        bars.append(axes.stairs(steps, edges, fill=True, color=colours[method.name], linewidth=0))
+    axes.set_xticks(range(len(bins)), labels, rotation=60, ha="right", rotation_mode="anchor")
+    axes.xaxis.grid(False)
+    what = "Predicates" if is_named else "Ranks of predicates"
+    source = "training" if results.train_counts else results.split
+    axes.set(xlabel=f"{what}, most {source} rows first", ylabel=f"{pooled}@{k} (%)")
+    axes.set(xlim=(-0.7, len(bins) - 0.3), ylim=(0, 100))
+    figure.legend(bars, [_label(method.name) for method in shown], loc="outside upper right", ncols=5)
+    return figure
+
+
+def _training(trained: Sequence[Correction], colours: Mapping[str, str]) -> Figure:
+    histories = [(each.method, each.history) for each in trained]  # type: ignore[attr-defined]
+    names = dict.fromkeys(name for _, history in histories for entry in history for name in entry)
+    names.pop("iteration", None)
+    columns = min(len(names), 3)
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(9, 0.4 + 2.3 * rows), layout="constrained")
+    lines = {}
+    for place, name in enumerate(names, start=1):
+        axes = figure.add_subplot(
+            rows, columns, place, xlabel="iteration", title=_label(name.replace("_", " "))
+        )
+        axes.locator_params(nbins=4)
+        for method, history in histories:
+            points = [(entry["iteration"], entry[name]) for entry in history if entry.get(name) is not None]
+            if points:
+                (lines[method],) = axes.plot(*np.transpose(points), ".-", ms=3, lw=1, color=colours[method])
+    figure.legend(lines.values(), map(_label, lines), loc="outside upper right", ncols=5)
+    return figure
+
+
+def _label(name: str) -> str:
+    name = one_line(name)
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 1]}…"
+
+
+def _as_svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
