@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from sbg.errors import UserError
 from sbg.files import replacing
@@ -44,17 +44,32 @@ class ModelSettings(Section):
     """What tables call this model. Default: its name."""
     task: Task = "predcls"
     preset: Literal["small", "paper"] = "small"
+    pixels: bool = True
+    """False keeps the picture from the relation model, which then reads labels and boxes alone."""
+    frequency_term: bool | None = None
+    """Whether counts of predicates by class pair are added to the logits. Default: with preset `paper`."""
+    word_vectors: Path | None = None
+    """A GloVe text file, from which the label embeddings start."""
     weights: Path = Path("model.safetensors")
     checkpoint: Path | None = None
     """A whole Scene-Graph-Benchmark checkpoint, used in place of `weights`."""
     checkpoint_config: Path | None = None
+    dictionary: Path | None = None
+    """The class and predicate names of `checkpoint`, for use without a data set."""
     effect: Literal["none", "TDE"] | None = None
     """For a checkpoint of the causal predictor. Default: what its config says."""
 
 
 class TrainSettings(Section):
-    seed: int = 0
+    """Entries that are left out come from the preset."""
+
+    seed: NonNegativeInt = 0
     iterations: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    """Images in a step, over all processes together."""
+    learning_rate: PositiveFloat | None = None
+    rtpb: bool = False
+    """Train against RTPB's resistance bias."""
 
 
 class ExtractSettings(Section):

@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import click
+
+from sbg.commands.options import config_option, project_settings
+
+
+@click.command("train-sgg")
+@config_option
+@click.option("--iterations", type=click.IntRange(min=1), help="Training steps.  [default: the preset's]")
+@click.option("--seed", type=click.IntRange(min=0), help="[default: the settings', or 0]")
+@click.option("--rtpb/--no-rtpb", default=None, help="Train against RTPB's resistance bias.")
+@click.option("--overwrite", is_flag=True, help="Train even if the weights exist, and replace them.")
+def command(
+    config: Path | None, iterations: int | None, seed: int | None, rtpb: bool | None, overwrite: bool
+) -> None:
+    """Train the relation model that `extract` freezes. A stopped run resumes."""
+    from sbg.console import say
+    from sbg.train_sgg import train_sgg
+
+    settings = project_settings(config).override("train", iterations=iterations, seed=seed, rtpb=rtpb)
+    model = train_sgg(settings, overwrite=overwrite)
+    say(f"{settings.model.weights}: {model.name} for {model.task}. Next: sbg extract --split all")

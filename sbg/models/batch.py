@@ -1,0 +1,93 @@
+"""What goes into a relation model and what its context stage returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectBatch:
+    """The objects of some images, image after image. Every image has at least one.
+
+    Attributes:
+        counts: objects in each image.
+        maps: each image's frozen feature maps, (1, channels, height, width) for each stride.
+        boxes: (N, 4) in their image's resized frame.
+        sizes: (N, 2) width and height of that frame.
+        pooled: (N, ...) what the model's `features.pool_boxes` reads from the maps.
+        logits: (N, C + 1) from the detector; None when the labels are given.
+        labels: (N,) true classes. They are the input when there are no `logits`, and otherwise guide
+            training, with 0 for a detection that matches nothing.
+        boxes_per_class: (N, C + 1, 4) for detections that late NMS is to label.
+    """
+
+    counts: list[int]
+    maps: list[list[Tensor]]
+    boxes: Tensor
+    sizes: Tensor
+    pooled: Tensor
+    logits: Tensor | None = None
+    labels: Tensor | None = None
+    boxes_per_class: Tensor | None = None
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        tensors = {
+            name: torch.cat([getattr(batch, name) for batch in batches])
+            for name in ("boxes", "sizes", "pooled", "logits", "labels", "boxes_per_class")
+            if getattr(batches[0], name) is not None
+        }
+        return cls(
+            counts=[count for batch in batches for count in batch.counts],
+            maps=[maps for batch in batches for maps in batch.maps],
+            **tensors,
+        )
+
+    @cached_property
+    def present(self) -> Tensor:
+        """(images, most objects) which places of a padded tensor hold an object."""
+        counts = torch.tensor(self.counts, device=self.boxes.device)
+        return torch.arange(max(self.counts), device=counts.device) < counts[:, None]
+
+    @cached_property
+    def images(self) -> Tensor:
+        """(N,) the image of each object."""
+        return self._places // max(self.counts)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        return self.present.flatten().nonzero()[:, 0]
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """(N, ...) to (images, most objects, ...), filled with zeros."""
+        padded = rows.new_zeros(self.present.numel(), *rows.shape[1:])
+        return padded.index_copy_(0, self._places, rows).unflatten(0, self.present.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """The inverse of `pad`."""
+        return padded.flatten(0, 1).index_select(0, self._places)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a model has made of each object in the light of the others.
+
+    Attributes:
+        logits: (N, C + 1) object logits; None when the labels are given.
+        labels: (N,) the labels that the relation logits are conditioned on.
+        label_vectors: (N, embedding width) their embeddings.
+        edges: (N, hidden width) the edge context.
+        counterfactual_edges: the edge context had every object looked like the average one, for TDE.
+        link_logits: (images, most objects, most objects) VCTree's belief that two objects are related.
+    """
+
+    logits: Tensor | None
+    labels: Tensor
+    label_vectors: Tensor
+    edges: Tensor
+    counterfactual_edges: Tensor | None = None
+    link_logits: Tensor | None = None

@@ -1,0 +1,195 @@
+"""The VCTree context (Tang et al., 2019): tree LSTMs over a tree that the model itself chooses."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sbg.errors import UserError
+from sbg.models.batch import Context, ObjectBatch
+from sbg.models.boxes import box_iou, intersection_areas
+from sbg.models.config import RelationConfig
+from sbg.models.context.base import ContextStage, best_classes, position_layers
+from sbg.models.context.trees import Forest
+from sbg.models.geometry import BOX_GEOMETRY_WIDTH, box_geometry
+from sbg.models.layers import RowNorm
+
+MAX_VCTREE_CLASSES = 5_000
+_CUE_WIDTH = 128
+_AREA_UNIT = 1024**2
+
+
+def overlap_statistics(boxes: Tensor) -> Tensor:
+    """(N, 6) how much each of one image's boxes overlaps all of them, itself included, and its area."""
+    shared = intersection_areas(boxes, boxes)
+    count = (shared > 0).sum(dim=1).clamp(min=1)
+    area, iou = shared.sum(dim=1) / _AREA_UNIT, box_iou(boxes, boxes).sum(dim=1)
+    own_area = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1) / _AREA_UNIT
+    return torch.stack([count, area, iou, area / count, iou / count, own_area], dim=1)
+
+
+class LinkScorer(nn.Module):
+    """How likely any two objects are to be related: a prior on their classes, scaled by their looks."""
+
+    def __init__(self, config: RelationConfig) -> None:
+        super().__init__()
+        self.class_prior = nn.Parameter(torch.full((config.num_classes, config.num_classes), -4.0))
+        self.features = nn.Linear(config.feature_width, _CUE_WIDTH)
+        self.embedding = nn.Linear(config.embedding_width, _CUE_WIDTH)
+        self.geometry = nn.Sequential(
+            nn.Linear(BOX_GEOMETRY_WIDTH, _CUE_WIDTH), RowNorm(_CUE_WIDTH), nn.ReLU()
+        )
+        self.overlap = nn.Sequential(nn.Linear(6, _CUE_WIDTH), RowNorm(_CUE_WIDTH), nn.ReLU())
+        self.merge = nn.Linear(4 * _CUE_WIDTH, config.hidden_width)
+        self.as_column = nn.Linear(config.hidden_width, config.hidden_width)
+        self.as_row = nn.Linear(config.hidden_width, config.hidden_width)
+        self.vision = nn.Linear(3 * config.hidden_width + 1, 1)
+
+    def forward(self, objects: ObjectBatch, features: Tensor, embedded: Tensor, odds: Tensor) -> Tensor:
+        """(images, most objects, most objects) logits, from each object's (N, C + 1) class `odds`."""
+        statistics = torch.cat([overlap_statistics(boxes) for boxes in objects.boxes.split(objects.counts)])
+        cues = [
+            self.features(features),
+            self.embedding(embedded),
+            self.geometry(box_geometry(objects.boxes, objects.sizes)),
+            self.overlap(statistics),
+        ]
+        merged = self.merge(torch.cat(cues, dim=1)).relu()
+        columns, rows = objects.pad(self.as_column(merged).relu()), objects.pad(self.as_row(merged).relu())
+        prior = objects.pad(odds @ self.class_prior) @ objects.pad(odds).mT
+        # `vision` reads [column * row, column, row, prior], which need not be built for each pair.
+        of_product, of_column, of_row, of_prior = self.vision.weight[0].split(rows.shape[2])
+        vision = (rows * of_product + of_column) @ columns.mT + (rows @ of_row)[:, :, None]
+        return (vision + of_prior * prior + self.vision.bias).sigmoid() * prior
+
+
+class TreeCell(nn.Module):
+    """A highway LSTM cell that merges the states of some neighbours: both children, or the parent."""
+
+    def __init__(self, inputs: int, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.width = width
+        self.carry = nn.Linear(inputs, width)
+        self.input_gates = nn.Linear(inputs, (4 + neighbours) * width)
+        self.state_gates = nn.ModuleList(
+            nn.Linear(width, (4 + neighbours) * width) for _ in range(neighbours)
+        )
+
+    def read(self, inputs: Tensor) -> Tensor:
+        """What `step` needs of the nodes' own inputs."""
+        return torch.cat([self.carry(inputs), self.input_gates(inputs)], dim=1)
+
+    def step(self, own: Tensor, states: list[Tensor]) -> Tensor:
+        """The nodes' states [hidden, cell], from `read`'s rows and the state of each neighbour."""
+        carried, gates = own.tensor_split([self.width], dim=1)
+        for layer, state in zip(self.state_gates, states, strict=True):
+            gates = gates + layer(state[:, : self.width])
+        write, read, *forgets, update, highway = gates.split(self.width, dim=1)
+        cell = write.sigmoid() * update.tanh()
+        for forget, state in zip(forgets, states, strict=True):
+            cell = cell + forget.sigmoid() * state[:, self.width :]
+        highway = highway.sigmoid()
+        return torch.cat([highway * read.sigmoid() * cell.tanh() + (1 - highway) * carried, cell], dim=1)
+
+    def forward(self, forest: Forest, inputs: Tensor) -> Tensor:
+        """(N, width) hidden states: children first with two neighbours, else parents first."""
+        own = self.read(inputs)
+        levels, neighbours = forest.by_level(own), [forest.parents]
+        if len(self.state_gates) == 2:
+            levels, neighbours = levels[::-1], [forest.left, forest.right]
+        # The extra row stays zero and stands for a missing neighbour.
+        states = own.new_zeros(len(own) + 1, 2 * self.width)
+        for nodes, rows in levels:
+            around = [states.index_select(0, links[nodes]) for links in neighbours]
+            states = states.index_copy(0, nodes, self.step(rows, around))
+        return states[:-1, : self.width]
+
+
+class TreeLayer(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.upward = TreeCell(inputs, width // 2, neighbours=2)
+        self.downward = TreeCell(inputs, width // 2, neighbours=1)
+
+    def forward(self, forest: Forest, inputs: Tensor) -> Tensor:
+        return torch.cat([self.upward(forest, inputs), self.downward(forest, inputs)], dim=1)
+
+
+class Encoder(nn.Module):
+    def __init__(self, inputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(TreeLayer(width if layer else inputs, width) for layer in range(depth))
+
+    def forward(self, forest: Forest, rows: Tensor) -> Tensor:
+        for layer in self.layers:
+            rows = layer(forest, rows)
+        return rows
+
+
+class Decoder(nn.Module):
+    """Labels the objects from the root down, each knowing the label of its parent."""
+
+    def __init__(self, config: RelationConfig, inputs: int, classifier: nn.Linear) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.num_classes + 1, config.embedding_width)
+        self.cell = TreeCell(inputs + config.embedding_width, config.hidden_width, neighbours=1)
+        self.dropout = nn.Dropout(config.dropout)
+        self.classifier = classifier
+
+    def forward(self, objects: ObjectBatch, forest: Forest, inputs: Tensor) -> Tensor:
+        assert objects.logits is not None
+        width = self.config.hidden_width
+        masks = self.dropout(inputs.new_ones(len(objects.counts), width))[objects.images]
+        masks = functional.pad(masks, (0, width), value=1)
+        states = inputs.new_zeros(len(inputs) + 1, 2 * width)
+        fed_back = forest.parents.new_zeros(len(inputs) + 1)
+        logits = []
+        for nodes, rows in forest.by_level(inputs):
+            parents = forest.parents[nodes]
+            own = self.cell.read(torch.cat([rows, self.embedding(fed_back[parents])], dim=1))
+            state = self.cell.step(own, [states.index_select(0, parents)]) * masks[nodes]
+            states = states.index_copy(0, nodes, state)
+            prior = objects.logits[nodes] if self.config.refines_labels else 0
+            logits.append(self.classifier(state[:, :width]) + prior)
+            # Under Gumbel noise the best class is a draw from the softmax.
+            noise = -torch.empty_like(logits[-1]).exponential_().log() if self.training else 0
+            fed_back[nodes] = best_classes(logits[-1] + noise) + 1
+        return torch.cat(logits)[torch.cat(forest.levels).argsort()]
+
+
+class VCTreeContext(ContextStage):
+    def __init__(self, config: RelationConfig) -> None:
+        if config.num_classes - 1 > MAX_VCTREE_CLASSES:
+            raise UserError(
+                f"VCTree keeps a prior of classes × classes, so it takes at most {MAX_VCTREE_CLASSES:,} "
+                f'classes, not {config.num_classes - 1:,}; set model.name to "transformer" or "motif"'
+            )
+        super().__init__(config)
+        self.position = position_layers()
+        self.links = LinkScorer(config)
+        self.object_encoder = Encoder(self.input_width, config.hidden_width, config.object_layers)
+        self.edge_encoder = Encoder(self.edge_input_width, config.hidden_width, config.edge_layers)
+        if config.classifies:
+            self.decoder = Decoder(config, self.input_width + config.hidden_width, self.make_classifier())
+
+    def forward(self, objects: ObjectBatch, features: Tensor) -> Context:
+        if objects.logits is None:
+            odds = functional.one_hot(self.given_labels(objects), self.config.num_classes).float()
+        else:
+            odds = objects.logits.softmax(dim=1)
+        embedded = odds @ self.input_embedding.weight
+        link_logits = self.links(objects, features, embedded, odds)
+        forest = Forest.grow(link_logits.sigmoid(), objects.counts)
+
+        inputs = torch.cat([features, embedded, self.position(box_geometry(objects.boxes, objects.sizes))], 1)
+        encoded = self.object_encoder(forest, inputs)
+        if objects.logits is None:
+            logits, labels = None, self.given_labels(objects)
+        else:
+            logits = self.decoder(objects, forest, torch.cat([inputs, encoded], dim=1))
+            labels = self.choose_labels(objects, logits, variant=None)
+        label_vectors = self.edge_embedding(labels)
+        edges = self.edge_encoder(forest, torch.cat([label_vectors, features, encoded], dim=1))
+        return Context(
+            logits=logits, labels=labels, label_vectors=label_vectors, edges=edges, link_logits=link_logits
+        )

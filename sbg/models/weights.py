@@ -1,0 +1,90 @@
+"""A model as one safetensors file that needs nothing beside it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from sbg.errors import UserError
+from sbg.files import replacing
+from sbg.models.config import RelationConfig
+from sbg.models.detectors.build import rebuild_detector
+from sbg.models.model import SceneGraphModel
+from sbg.settings import Settings
+
+WEIGHTS_VERSION = 1
+_METADATA_KEY = "sbg.model"
+
+
+def save_weights(model: SceneGraphModel, path: Path, training: dict[str, Any]) -> None:
+    """Write `model`, detector included, with `training`: JSON that says how it was made."""
+    header = {"format_version": WEIGHTS_VERSION, "name": model.name, **model.describe(), "training": training}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, {_METADATA_KEY: json.dumps(header)})
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """What `save_weights` wrote beside the tensors."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file; run `sbg train-sgg` first")
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+    except (SafetensorError, KeyError, ValueError):
+        raise UserError(f"{path}: not a whole model from `sbg train-sgg`; copy or train it again") from None
+    if header["format_version"] > WEIGHTS_VERSION:
+        raise UserError(f"{path}: format {header['format_version']} comes from a newer sbg; upgrade sbg")
+    return header
+
+
+def load_weights(path: Path | str) -> SceneGraphModel:
+    """The model that `sbg train-sgg` saved at `path`, frozen, on the CPU."""
+    header = read_header(Path(path))
+    model = SceneGraphModel(
+        rebuild_detector(header["detector"]),
+        RelationConfig(**header["relation"]),
+        header["task"],
+        header["classes"],
+        header["predicates"],
+        header["name"],
+    )
+    try:
+        model.load_state_dict(load_file(path))
+    except RuntimeError:
+        raise UserError(f"{path}: its tensors do not fit the model it describes; train it again") from None
+    return model.eval().requires_grad_(False)
+
+
+def load_model(
+    settings: Settings, classes: Sequence[str] | None = None, predicates: Sequence[str] | None = None
+) -> SceneGraphModel:
+    """The frozen model of `settings`, on the CPU: its checkpoint if it names one, else its weights.
+
+    Weights of another model or task, or for other `classes` or `predicates` (background first), are refused.
+    """
+    wanted = settings.model
+    if wanted.checkpoint is not None:
+        from sbg.models.checkpoint import load_checkpoint
+
+        return load_checkpoint(settings, classes, predicates)
+    if wanted.effect == "TDE":
+        raise UserError("model.effect: TDE needs a checkpoint of the causal predictor; set model.checkpoint")
+    model = load_weights(wanted.weights)
+    remedy = "run `sbg train-sgg --overwrite`, or set model.weights to another file"
+    if (model.config.name, model.task) != (wanted.name, wanted.task):
+        raise UserError(
+            f"{wanted.weights}: holds {model.config.name} for {model.task}, but the settings ask for "
+            f"{wanted.name} for {wanted.task}; {remedy}"
+        )
+    for kind, own, given in (
+        ("classes", model.classes, classes),
+        ("predicates", model.predicates, predicates),
+    ):
+        if given is not None and tuple(given) != own:
+            raise UserError(f"{wanted.weights}: trained with other {kind} than the data set's; {remedy}")
+    model.name = wanted.label or model.name
+    return model

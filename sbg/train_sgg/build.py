@@ -1,0 +1,109 @@
+"""An untrained model for a data set, with initial values from counts, words and the detector."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sbg.console import note
+from sbg.datasets import Dataset
+from sbg.errors import UserError
+from sbg.models.config import RelationConfig, preset_entries
+from sbg.models.context.vctree import VCTreeContext
+from sbg.models.detectors.base import Detector
+from sbg.models.detectors.build import build_detector
+from sbg.models.features import PyramidFeatures
+from sbg.models.model import SceneGraphModel
+from sbg.models.relation import RelationModel
+from sbg.settings import ModelSettings, Settings
+from sbg.train_sgg.counts import MAX_FREQUENCY_ENTRIES, Counts
+from sbg.train_sgg.word_vectors import read_word_vectors
+
+
+@torch.no_grad()
+def build_model(settings: Settings, dataset: Dataset, counts: Counts) -> SceneGraphModel:
+    """The model of `settings` on the CPU. Its random values come from torch's global generator."""
+    wanted = settings.model
+    detector = build_detector(settings, dataset.classes)
+    _check_detector(settings, detector)
+    vectors = read_word_vectors(wanted.word_vectors, dataset.classes) if wanted.word_vectors else {}
+
+    entries: dict[str, Any] = preset_entries(wanted.preset, wanted.name)
+    pixels = wanted.pixels and bool(detector.strides) and wanted.name != "frequency"
+    if not pixels or detector.num_classes is None or len(set(detector.channels)) > 1:
+        entries["features"] = "compact"
+    if vectors:
+        entries["embedding_width"] = len(next(iter(vectors.values())))
+    config = RelationConfig(
+        name=wanted.name,
+        num_classes=len(dataset.classes),
+        num_predicates=len(dataset.predicates),
+        pixels=pixels,
+        frequency_keys=_frequency_keys(wanted, counts),
+        classifies=wanted.task != "predcls",
+        **entries,
+    )
+    name = wanted.label or wanted.name + ("+rtpb" if settings.train.rtpb else "")
+    model = SceneGraphModel(detector, config, wanted.task, dataset.classes, dataset.predicates, name)
+
+    if (term := model.relation.frequency) is not None:
+        term.keys.copy_(torch.from_numpy(counts.keys))
+        term.rows.copy_(counts.frequency_rows())
+    if isinstance(model.relation, RelationModel):
+        _start_from_words(model.relation, vectors)
+        _start_from_detector(model.relation, detector)
+        if isinstance(model.relation.context, VCTreeContext) and counts.as_reference:
+            model.relation.context.links.class_prior.copy_(_class_prior(counts, config.num_classes))
+    return model
+
+
+def _check_detector(settings: Settings, detector: Detector) -> None:
+    task = settings.model.task
+    if task != "predcls" and not detector.strides:
+        raise UserError(
+            f'{task} needs pictures, which detector kind `none` never reads; set model.task to "predcls", '
+            "or choose another detector.kind"
+        )
+    if task == "sgdet" and detector.num_classes is None:
+        raise UserError("sgdet needs a trained detector; run `sbg train-detector`, or set detector.weights")
+
+
+def _frequency_keys(wanted: ModelSettings, counts: Counts) -> int | None:
+    is_required = wanted.name == "frequency" or wanted.frequency_term is True
+    if not is_required and (wanted.frequency_term is False or wanted.preset == "small"):
+        return None
+    if len(counts.keys) * counts.num_predicates <= MAX_FREQUENCY_ENTRIES:
+        return len(counts.keys)
+    problem = (
+        f"a frequency table for {len(counts.keys):,} class pairs and {counts.num_predicates - 1:,} "
+        f"predicates is over the limit of {MAX_FREQUENCY_ENTRIES:,} entries"
+    )
+    if is_required:
+        raise UserError(f"{problem}; train a model without one (model.frequency_term = false)")
+    note(f"The model goes without its frequency term: {problem}.")
+    return None
+
+
+def _start_from_words(relation: RelationModel, vectors: dict[int, Tensor]) -> None:
+    for module in relation.modules():
+        if isinstance(module, nn.Embedding):
+            # A decoder's table has a row for "no label yet" before the classes.
+            rows = module.weight[-relation.config.num_classes :]
+            for label, vector in vectors.items():
+                rows[label] = vector
+
+
+def _start_from_detector(relation: RelationModel, detector: Detector) -> None:
+    if not isinstance(relation.features, PyramidFeatures) or (trained := detector.box_mlp()) is None:
+        return
+    for mlp in (relation.features.box_mlp, relation.features.union_mlp):
+        layers = [layer for layer in mlp if isinstance(layer, nn.Linear)]
+        if [layer.weight.shape for layer in layers] == [layer.weight.shape for layer in trained]:
+            for layer, source in zip(layers, trained, strict=True):
+                layer.load_state_dict(source.state_dict())
+
+
+def _class_prior(counts: Counts, num_classes: int) -> Tensor:
+    sums = counts.frequency_rows().sum(dim=1)
+    prior = sums[-1].repeat(num_classes**2).index_copy(0, torch.from_numpy(counts.keys), sums[:-1])
+    return prior.view(num_classes, -1) + prior.view(num_classes, -1).T

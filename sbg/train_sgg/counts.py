@@ -1,0 +1,86 @@
+"""What counting the training split gives: the frequency term's start, and RTPB's bias."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sbg.datasets import Scene
+from sbg.models.boxes import box_iou, intersection_boxes
+
+MAX_FREQUENCY_ENTRIES = 100_000_000
+_DENSE_ENTRIES = 10_000_000
+_FLOOR = 0.001
+_PRIOR_PAIRS = 20
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Relations and candidate pairs by key, which is subject class × (C + 1) + object class.
+
+    Attributes:
+        as_reference: Scene-Graph-Benchmark's counts and table, which leave out boxes that do not overlap.
+            Otherwise all pairs count, and rare class pairs lean on the overall shares.
+        keys: (K,) ascending, the class pairs that get a row of their own.
+        relations: (R, 2) key and predicate.
+        candidates: the key of each candidate pair.
+    """
+
+    as_reference: bool
+    num_predicates: int
+    keys: NDArray[np.int64]
+    relations: NDArray[np.int64]
+    candidates: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, scenes: Sequence[Scene], num_classes: int, num_predicates: int, as_reference: bool) -> Self:
+        """Count `scenes`, of which one at least has a relation. Both numbers include the background."""
+        relations, candidates = [], []
+        for scene in scenes:
+            rows, is_candidate = scene.relations, ~np.eye(len(scene.boxes), dtype=bool)
+            if as_reference:
+                rows, is_candidate = _overlapping(scene, is_candidate)
+            keys = scene.labels[:, None] * num_classes + scene.labels
+            relations.append(np.column_stack([keys[rows[:, 0], rows[:, 1]], rows[:, 2]]))
+            candidates.append(keys[is_candidate])
+        joined = np.concatenate(relations)
+        is_dense = num_classes**2 * num_predicates <= _DENSE_ENTRIES
+        keys = np.arange(num_classes**2) if is_dense else np.union1d(joined[:, 0], [0])
+        return cls(as_reference, num_predicates, keys, joined, np.concatenate(candidates))
+
+    def frequency_rows(self) -> Tensor:
+        """(K + 1, P + 1) log-probabilities for each key, and last for a class pair that was never seen."""
+        table = np.zeros((len(self.keys) + 1, self.num_predicates), dtype=np.float32)
+        np.add.at(table, (self.keys.searchsorted(self.relations[:, 0]), self.relations[:, 1]), 1)
+        listed = self.candidates[np.isin(self.candidates, self.keys)]
+        candidates = np.bincount(self.keys.searchsorted(listed), minlength=len(table))
+        if self.as_reference:
+            table[:, 0] = 1 + candidates
+        else:
+            table[:, 0] = (candidates - table.sum(axis=1)).clip(min=0)
+            overall = table.sum(axis=0) + 1
+            overall[0] += len(self.candidates) - len(listed)
+            table += _PRIOR_PAIRS * overall / overall.sum()
+        table /= table.sum(axis=1, keepdims=True)
+        return torch.from_numpy(table).add_(_FLOOR if self.as_reference else 0).log_()
+
+    def resistance_bias(self) -> Tensor:
+        """(P + 1,) RTPB's count bias (Chen et al., 2022), which training subtracts from the logits."""
+        counts = torch.from_numpy(self.relations[:, 1]).bincount(minlength=self.num_predicates)
+        shares = counts / counts.sum().clamp(min=1) + _FLOOR
+        shares[0] = 1 / (self.num_predicates - 1)
+        return -shares.log()
+
+
+def _overlapping(scene: Scene, distinct: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The relations and candidate pairs that the reference counts. No relation left means no pair."""
+    boxes = torch.tensor(scene.boxes)
+    touching = (box_iou(boxes, boxes) > 0).numpy()
+    rows = scene.relations[touching[scene.relations[:, 0], scene.relations[:, 1]]]
+    shared = intersection_boxes(boxes[:, None], boxes[None])
+    crossing = (shared[..., 2:] > shared[..., :2]).all(dim=2).numpy() & distinct
+    return rows, (crossing if crossing.any() else distinct) & (len(rows) > 0)

@@ -1,0 +1,163 @@
+"""Scenes as the frozen detector hands them to the relation model, kept while memory allows."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from PIL.Image import Transpose
+from torch import Tensor
+
+from sbg.datasets import Scene, read_picture
+from sbg.models.batch import ObjectBatch
+from sbg.models.detectors.base import Frame
+from sbg.models.model import SceneGraphModel, rescale
+from sbg.models.sampling import (
+    Boxes,
+    Indices,
+    PairBudget,
+    SampledPairs,
+    assign_labels,
+    match_detections,
+    sample_detected_pairs,
+    sample_pairs,
+)
+
+_KEPT_BYTES = 2 * 1024**3
+
+
+def reads_maps(model: SceneGraphModel) -> bool:
+    return model.config.pixels or model.task != "predcls"
+
+
+@dataclass(frozen=True)
+class View:
+    """A scene, mirrored or not, in the detector's frame.
+
+    Attributes:
+        frame: without its pixels.
+        half_maps: the frozen maps as float16, to halve what keeping them costs.
+        boxes, labels, relations: the ground truth without the boxes that have no area.
+    """
+
+    scene: Scene
+    flipped: bool
+    frame: Frame
+    half_maps: list[Tensor]
+    boxes: Boxes
+    labels: Indices
+    relations: Indices
+
+    @property
+    def maps(self) -> list[Tensor]:
+        return [level.float() for level in self.half_maps]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A view's objects with their true labels, and for SGDet their (N, 4) `detected` boxes."""
+
+    view: View
+    objects: ObjectBatch
+    detected: Boxes | None
+
+    def sample(self, generator: np.random.Generator, budget: PairBudget) -> SampledPairs:
+        view = self.view
+        if self.detected is None:
+            return sample_pairs(len(view.boxes), view.relations, generator, budget)
+        return sample_detected_pairs(
+            self.detected, view.boxes, view.labels, view.relations, generator, budget
+        )
+
+
+class Examples:
+    """Computes views and examples on demand, and keeps the first 2 GB of them on the model's device."""
+
+    def __init__(self, model: SceneGraphModel) -> None:
+        self.model = model
+        self._views: dict[tuple[str, bool], View] = {}
+        self._examples: dict[tuple[str, bool], Example] = {}
+        self._room = _KEPT_BYTES
+
+    def views(self, scenes: Sequence[Scene], flips: Sequence[bool] | None = None) -> list[View]:
+        wanted = list(zip(scenes, flips or [False] * len(scenes), strict=True))
+        missing = {(scene.image_id, flip): scene for scene, flip in wanted}
+        missing = {key: scene for key, scene in missing.items() if key not in self._views}
+        made = {}
+        with ThreadPoolExecutor() as pool:
+            decode = pool.map if self.model.detector.strides else map
+            frames = decode(self._frame, missing.values(), [flip for _, flip in missing])
+            for (key, scene), frame in zip(missing.items(), frames, strict=True):
+                made[key] = view = self._view(scene, key[1], frame)
+                if self._fits(view.half_maps):
+                    self._views[key] = view
+        return [
+            made.get((scene.image_id, flip)) or self._views[scene.image_id, flip] for scene, flip in wanted
+        ]
+
+    def of(self, views: Sequence[View]) -> list[Example]:
+        """The examples of those `views` that have a box."""
+        examples = []
+        for view in views:
+            if not len(view.boxes):
+                continue
+            key = view.scene.image_id, view.flipped
+            example = self._examples.get(key)
+            if example is None:
+                example = self._example(view)
+                if key in self._views and self._fits([example.objects.pooled, example.objects.logits]):
+                    self._examples[key] = example
+            examples.append(example)
+        return examples
+
+    def _fits(self, tensors: Sequence[Tensor | None]) -> bool:
+        self._room -= sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return self._room >= 0
+
+    def _frame(self, scene: Scene, flip: bool) -> Frame:
+        picture = read_picture(scene) if self.model.detector.strides else None
+        if picture is not None and flip:
+            picture = picture.transpose(Transpose.FLIP_LEFT_RIGHT)
+        return self.model.detector.prepare(picture, (scene.width, scene.height))
+
+    def _view(self, scene: Scene, flip: bool, frame: Frame) -> View:
+        maps = self.model.feature_maps([frame])[0] if reads_maps(self.model) else []
+        rows = scene.visible_rows
+        boxes = scene.boxes[rows]
+        if flip:
+            boxes[:, [0, 2]] = scene.width - 1 - boxes[:, [2, 0]]
+        relations = scene.relations[np.isin(scene.relations[:, :2], rows).all(axis=1)]
+        relations[:, :2] = rows.searchsorted(relations[:, :2])
+        return View(
+            scene=scene,
+            flipped=flip,
+            frame=replace(frame, pixels=None),
+            half_maps=[level.half() for level in maps],
+            boxes=rescale(torch.from_numpy(boxes), frame.original_size, frame.size).numpy(),
+            labels=scene.labels[rows],
+            relations=relations,
+        )
+
+    @torch.no_grad()
+    def _example(self, view: View) -> Example:
+        model, maps, size = self.model, view.maps, view.frame.size
+        boxes, labels, logits = torch.tensor(view.boxes, device=model.device), view.labels, None
+        detected = None
+        if model.task == "sgcls":
+            logits = model.classify_boxes(maps, boxes, size)
+        elif model.task == "sgdet":
+            found = model.detector.detect(maps, size)
+            # True boxes that the detector missed join its detections, so that every relation is trained on.
+            matches = match_detections(found.boxes.cpu().numpy(), view.boxes, view.labels)
+            missed = boxes[torch.from_numpy(~matches.any(axis=0))]
+            logits = found.logits
+            if len(missed):
+                logits = torch.cat([logits, model.classify_boxes(maps, missed, size)])
+            boxes = torch.cat([found.boxes, missed])
+            detected = boxes.cpu().numpy()
+            labels = assign_labels(detected, view.boxes, view.labels)
+        objects = model.gather(
+            maps, boxes, size, logits=logits, labels=torch.tensor(labels, device=model.device)
+        )
+        return Example(view, replace(objects, maps=[view.half_maps]), detected)

@@ -1,0 +1,202 @@
+"""The training loop.
+
+Every random number is drawn from the seed, the step and the shard. A run that resumes, or that has
+another number of processes, therefore takes the same steps.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from sbg.console import note, progress
+from sbg.datasets import Scene
+from sbg.devices import World
+from sbg.errors import UserError
+from sbg.files import replacing
+from sbg.train_sgg.examples import Examples
+from sbg.train_sgg.objective import Objective, Rows
+from sbg.train_sgg.validation import validate
+
+StepHook = Callable[[Tensor, Tensor, Tensor], object]
+
+_MAX_GRADIENT_NORM = 5
+_AVERAGED_SHARE = 0.1
+_SAVE_SECONDS = 600
+
+
+class Trainer:
+    """Trains the relation model of `examples.model`, and leaves the weights to keep in it.
+
+    Attributes:
+        trainee: the weights that the optimiser moves. The model's own follow them, as they are or averaged.
+        history: `step`, `loss` and `R@100` of each validation.
+    """
+
+    def __init__(
+        self,
+        examples: Examples,
+        objective: Objective,
+        train: Sequence[Scene],
+        val: Sequence[Scene],
+        world: World,
+    ) -> None:
+        self.examples, self.objective, self.recipe = examples, objective, objective.recipe
+        self.train, self.val, self.world = train, val, world
+        self.relation = examples.model.relation
+        self.trainee = copy.deepcopy(self.relation) if self.recipe.keep_best_average else self.relation
+        self.optimiser = self._make_optimiser()
+        self.step = 0
+        self.history: list[dict[str, float]] = []
+        self.best: dict[str, Tensor] = {}
+
+        # Gradients, the change in batch-norm statistics and the loss lie in one tensor, summed at once.
+        parameters = list(self.trainee.parameters())
+        self.statistics = [buffer for buffer in self.trainee.buffers() if buffer.is_floating_point()]
+        sizes = [tensor.numel() for tensor in (*parameters, *self.statistics)]
+        self.sums = torch.zeros(sum(sizes) + 1, device=world.device)
+        *shares, self.loss = self.sums.split([*sizes, 1])
+        for parameter, share in zip(parameters, shares, strict=False):
+            parameter.grad = share.view_as(parameter)
+        self.statistic_changes = shares[len(parameters) :]
+        self.gradients = self.sums[: sum(sizes[: len(parameters)])]
+
+    def run(self, resume_file: Path, on_step: StepHook | None) -> None:
+        # A hook must see every step, so its run starts from the beginning.
+        if resume_file.is_file() and on_step is None:
+            self._restore(resume_file)
+            note(f"Resuming at step {self.step:,} of {self.recipe.iterations:,}.")
+        saved_at = time.monotonic()
+        for _ in progress(range(self.step, self.recipe.iterations), "Training"):
+            if not (rate := self.recipe.rate(self.step, [entry["R@100"] for entry in self.history])):
+                break
+            rows = self._take_step(rate)
+            if on_step is not None and rows:
+                on_step(*(torch.cat(column) for column in zip(*rows, strict=True)))
+            is_due = self.step % self.recipe.validation_interval == 0 or self.step == self.recipe.iterations
+            if is_due:
+                self._validate()
+            if self.world.rank == 0 and (is_due or time.monotonic() - saved_at > _SAVE_SECONDS):
+                self._save(resume_file)
+                saved_at = time.monotonic()
+        if self.best:
+            self.relation.load_state_dict(self.best)
+
+    @property
+    def kept(self) -> dict[str, float]:
+        """The validation of the weights that are kept."""
+        if self.recipe.keep_best_average:
+            return min(self.history, key=lambda entry: entry["loss"])
+        return self.history[-1]
+
+    def _take_step(self, rate: float) -> list[Rows]:
+        recipe, world = self.recipe, self.world
+        places = range(self.step * recipe.batch_size, (self.step + 1) * recipe.batch_size)
+        size = len(self.train)
+        batch = [self.train[_epoch_order(recipe.seed, place // size, size)[place % size]] for place in places]
+        shards = min(max(recipe.shards, world.size), recipe.batch_size)
+        self.trainee.train()
+        self.sums.zero_()
+        own = [
+            self._add_shard(batch[shard::shards], shard) for shard in range(world.rank, shards, world.size)
+        ]
+        if world.size > 1:
+            dist.all_reduce(self.sums)
+        self.sums /= shards
+
+        norm = self.gradients.norm()
+        if not (self.loss + norm).isfinite():
+            raise UserError(
+                f"the loss or its gradient is not finite at step {self.step + 1}, and no model was written; "
+                f"set train.learning_rate below {recipe.learning_rate:g}, or check the detector's weights"
+            )
+        self.gradients *= (_MAX_GRADIENT_NORM / norm).clamp(max=1)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate
+        self.optimiser.step()
+        for statistic, change in zip(self.statistics, self.statistic_changes, strict=True):
+            statistic += change
+        self.step += 1
+        if recipe.keep_best_average:
+            self._update_average()
+        return [rows for rows in own if rows is not None]
+
+    def _add_shard(self, scenes: list[Scene], shard: int) -> Rows | None:
+        generator = np.random.default_rng([self.recipe.seed, self.step, shard])
+        flips = [self.recipe.flip and generator.random() < 0.5 for _ in scenes]
+        examples = self.examples.of(self.examples.views(scenes, flips))
+        torch.manual_seed(generator.integers(2**63))
+        before = [statistic.clone() for statistic in self.statistics]
+        if (scored := self.objective(self.trainee, examples, generator)) is None:
+            return None
+        loss, rows = scored
+        loss.backward()
+        self.loss += loss.detach()
+        for statistic, change, start in zip(self.statistics, self.statistic_changes, before, strict=True):
+            change += statistic - start
+            statistic.copy_(start)
+        return rows
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        memory = max(1, min(self.step / 4, _AVERAGED_SHARE * self.recipe.iterations))
+        for average, latest in zip(_float_tensors(self.relation), _float_tensors(self.trainee), strict=True):
+            average.lerp_(latest, 1 / memory)
+
+    def _validate(self) -> None:
+        result = torch.zeros(2, dtype=torch.float64, device=self.world.device)
+        if self.world.rank == 0:
+            result += result.new_tensor(validate(self.examples, self.val, self.objective))
+        if self.world.size > 1:
+            dist.broadcast(result, src=0)
+        loss, recall = result.tolist()
+        note(f"Step {self.step:,}: validation loss {loss:.4f}, R@100 {recall:.1f}")
+        self.history.append({"step": self.step, "loss": loss, "R@100": recall})
+        if self.recipe.keep_best_average and self.kept is self.history[-1]:
+            self.best = copy.deepcopy(self.relation.state_dict())
+
+    def _make_optimiser(self) -> torch.optim.Optimizer:
+        decayed, free = [], []  # type: list[Tensor], list[Tensor]
+        for name, parameter in self.trainee.named_parameters():
+            (free if "bias" in name or name.startswith("frequency.") else decayed).append(parameter)
+        groups: list[dict[str, Any]] = [
+            {"params": decayed, "weight_decay": self.recipe.weight_decay},
+            {"params": free, "weight_decay": 0},
+        ]
+        if self.recipe.optimiser == "sgd":
+            return torch.optim.SGD(groups, momentum=0.9)
+        return torch.optim.AdamW(groups, fused=True)
+
+    def _stateful(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
+        return {"relation": self.relation, "trainee": self.trainee, "optimiser": self.optimiser}
+
+    def _save(self, path: Path) -> None:
+        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        with replacing(path) as scratch:
+            torch.save(state | {"step": self.step, "history": self.history, "best": self.best}, scratch)
+
+    def _restore(self, path: Path) -> None:
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception:  # A damaged archive fails in many ways.
+            raise UserError(f"{path}: damaged, so training cannot resume; delete it to start again") from None
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+        self.step, self.history, self.best = state["step"], state["history"], state["best"]
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
+    return np.random.default_rng([size, seed, epoch]).permutation(size)
+
+
+def _float_tensors(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]

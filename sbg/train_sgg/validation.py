@@ -1,0 +1,63 @@
+"""The loss and R@100 of a model on validation images, by the evaluator of stage 3."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from sbg.cache_schema import Header, Part, make_record
+from sbg.cache_schema.part import ImageRecord
+from sbg.console import progress
+from sbg.datasets import Scene
+from sbg.evaluate import Uncorrected, score_parts
+from sbg.models.model import SceneGraphModel
+from sbg.train_sgg.examples import Examples, View
+from sbg.train_sgg.objective import Objective
+
+_IMAGES_PER_PART = 8
+
+
+@torch.no_grad()
+def validate(examples: Examples, scenes: Sequence[Scene], objective: Objective) -> tuple[float, float]:
+    """The loss, on pairs that are the same in every call, and R@100 in percent."""
+    model = examples.model.eval()
+    header = Header(model=model.name, task=model.task, classes=model.classes, predicates=model.predicates)
+    generator = np.random.default_rng(0)
+    losses = []
+
+    def parts() -> Iterator[Part]:
+        for start in progress(range(0, len(scenes), _IMAGES_PER_PART), "Validating"):
+            views = examples.views(scenes[start : start + _IMAGES_PER_PART])
+            if scored := objective(model.relation, examples.of(views), generator):
+                losses.append(scored[0].item())
+            yield Part.join([_record(model, header, view) for view in views])
+
+    (scores,) = score_parts(header, parts(), [Uncorrected(header)], quick=True, device=torch.device("cpu"))
+    return sum(losses) / max(len(losses), 1), scores["R", 100]
+
+
+def _record(model: SceneGraphModel, header: Header, view: View) -> ImageRecord:
+    scene = view.scene
+    boxes = torch.tensor(scene.boxes[scene.visible_rows], device=model.device)
+    labels = torch.tensor(view.labels, device=model.device)
+    objects = model.find_objects(
+        view.frame,
+        view.maps,
+        boxes=None if model.task == "sgdet" else boxes,
+        labels=labels if model.task == "predcls" else None,
+    )
+    pairs = model.candidate_pairs(objects)
+    return make_record(
+        header,
+        image_id=scene.image_id,
+        size=(scene.width, scene.height),
+        gt_boxes=scene.boxes,
+        gt_labels=scene.labels,
+        gt_relations=scene.relations,
+        boxes=objects.boxes,
+        labels=objects.labels,
+        scores=objects.scores,
+        pairs=pairs,
+        logits=model.score_pairs(objects, pairs)[0],
+        pair_labels=np.zeros(len(pairs), dtype=np.int32),
+    )
