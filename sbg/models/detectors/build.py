@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 from sbg.errors import UserError
+from sbg.models.detectors import saved
 from sbg.models.detectors.base import Detector
 from sbg.settings import Settings
 
@@ -16,19 +19,54 @@ _KINDS = {
     "detectron2": ("detectron2", "Detectron2Detector"),
     "maskrcnn-benchmark": ("maskrcnn_benchmark", "BenchmarkDetector"),
 }
+# The modules whose `load_detector` reads the weights that a kind's own library wrote.
+_FOREIGN_LOADERS = {
+    "detectron2": "sbg.models.detectors.detectron2",
+    "maskrcnn-benchmark": "sbg.models.checkpoint.detector",
+}
 
 
 def build_detector(settings: Settings, classes: Sequence[str]) -> Detector:
-    """The frozen detector of `settings` with its weights, for `classes` (background first)."""
-    kind = settings.detector.kind
-    bare = kind == "torchvision" and settings.detector.weights is None
-    detector = _class_of("backbone" if bare else kind).from_settings(settings)
+    """The frozen detector of `settings` with its weights, for `classes` (background first).
+
+    PredCls reads only feature maps, so there a detector trained on other classes will do.
+    """
+    kind, path = settings.detector.kind, settings.detector.weights
+    needs_classes = settings.model.task != "predcls"
+    if kind == "none" or (kind == "torchvision" and path is None):
+        detector = _class_of("none" if kind == "none" else "backbone").from_settings(settings)
+    elif path is None:
+        _class_of(kind)  # A missing library comes first, since `train-detector` needs it too.
+        remedy = "run `sbg train-detector`, or set" if kind == "detectron2" else "set"
+        raise UserError(f"detector kind {kind} has no weights; {remedy} weights under [detector]")
+    elif kind == "torchvision" or path.suffix == saved.SUFFIX:
+        file = saved.read_detector(path)
+        if needs_classes:
+            _check_names(path, file.classes, classes)
+        detector = rebuild_detector(file.description)
+        detector.load_state_dict(file.state)
+    else:
+        detector = import_module(_FOREIGN_LOADERS[kind]).load_detector(path, settings.detector.config)
+        if needs_classes and detector.num_classes != len(classes):
+            raise UserError(
+                f"{path}: detects {detector.num_classes - 1} classes, but the data set has "
+                f"{len(classes) - 1}; use a detector trained on this data set, or run `sbg train-detector`"
+            )
     return detector.eval().requires_grad_(False)
 
 
 def rebuild_detector(description: dict[str, Any]) -> Detector:
     """The architecture that `Detector.describe` gave, frozen and waiting for its state dict."""
     return _class_of(description["kind"]).from_description(description).eval().requires_grad_(False)
+
+
+def _check_names(path: Path, known: Sequence[str], wanted: Sequence[str]) -> None:
+    for index, (theirs, ours) in enumerate(zip_longest(known, wanted)):
+        if theirs != ours:
+            raise UserError(
+                f"{path}: its class {index} is {theirs!r} where the data set has {ours!r}; "
+                "train a detector for these classes with `sbg train-detector --force`"
+            )
 
 
 def _class_of(kind: str) -> Any:

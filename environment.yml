@@ -1,0 +1,34 @@
+# sbg's dependencies together with detectron2, which is not on PyPI:
+#   conda env create -f environment.yml && conda activate sbg && pip install --no-deps .
+# For a GPU, change detectron2's build from cpu* to cuda*.
+name: sbg
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - detectron2=0.6=cpu*
+  - click>=8.2
+  - h5py>=3.10
+  - jinja2>=3.1
+  - matplotlib-base>=3.8
+  - numcodecs>=0.14
+  - numpy>=2.0
+  - pandas>=2.2
+  - pillow>=10.3
+  - pycocotools>=2.0.8
+  - pydantic>=2.7
+  - python-xxhash>=3.4
+  - pytorch>=2.10
+  - pyyaml>=6.0
+  - rich>=13.7
+  - safetensors>=0.4.3
+  - timm>=1.0.9
+  - tomli-w>=1.0
+  - tomlkit>=0.12
+  - torchvision>=0.25
+  - zarr>=3.1.3
+  # To install and test
+  - hypothesis
+  - pip
+  - pytest

@@ -1,0 +1,38 @@
+"""`sbg train-detector`."""
+
+from pathlib import Path
+
+import click
+
+from sbg.commands.options import DEFAULT_CONFIG, FILE, config_option, project_settings
+
+_WEAKEST_SHOWN = 5
+
+
+@click.command("train-detector")
+@config_option
+@click.option("--iterations", type=click.IntRange(min=1), help="[default: the preset's, for the data's size]")
+@click.option("--seed", type=click.IntRange(min=0), help="[default: the settings']")
+@click.option("--out", type=FILE, help="Where the weights go.  [default: detector.safetensors]")
+@click.option("--force", is_flag=True, help="Replace a detector that is already there.")
+def command(
+    config: Path | None, iterations: int | None, seed: int | None, out: Path | None, force: bool
+) -> None:
+    """Train a detector on the data set's boxes, as SGDet needs.
+
+    Reports COCO mAP on the validation split and enters the weights in the settings file.
+    """
+    from sbg.console import say
+    from sbg.train_detector import train_detector
+    from sbg.train_detector.adopt import adopt_detector
+
+    settings = project_settings(config).override("train", seed=seed)
+    trained = train_detector(settings, iterations=iterations, out=out, force=force)
+    adopt_detector(config or DEFAULT_CONFIG, trained.path)
+    if scores := trained.validation:
+        say(f"COCO mAP on val: {scores.mean:.1f} (AP50 {scores.at_50:.1f})")
+        weakest = sorted(scores.by_class.items(), key=lambda entry: entry[1])[:_WEAKEST_SHOWN]
+        say("Lowest AP: " + ", ".join(f"{trained.classes[label]} {value:.1f}" for label, value in weakest))
+    else:
+        say("No COCO mAP: the validation split has no box.")
+    say(f"Wrote {trained.path} and entered it in {config or DEFAULT_CONFIG}. Next: sbg train-sgg")

@@ -1,0 +1,100 @@
+"""detectron2's configs: read from a file, or made from a blueprint."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
+from torch import Tensor
+
+from sbg.errors import UserError
+from sbg.models.detectors.blueprint import ASPECT_RATIOS, Blueprint
+from sbg.models.detectors.trunk import Trunk
+
+X101_CONFIG = Path(__file__).with_name("faster_rcnn_X_101_32x8d_FPN.yaml")
+
+# The values of each entry that sbg can work with. The first is detectron2's default.
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "MODEL.META_ARCHITECTURE": ("GeneralizedRCNN",),
+    "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN",),
+    "MODEL.ROI_HEADS.NAME": ("Res5ROIHeads", "StandardROIHeads"),
+    "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": (False,),
+    "INPUT.FORMAT": ("BGR", "RGB"),
+}
+
+
+def default_config() -> CfgNode:
+    """detectron2's defaults, open to the entries that other versions of it write."""
+    config = get_cfg()
+    config.set_new_allowed(True)
+    return config
+
+
+def read_config(path: Path) -> CfgNode:
+    """The Faster R-CNN in the YAML config at `path`, without any mask or keypoint head."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file; check config under [detector]")
+    if path.suffix == ".py":
+        raise UserError(f"{path}: a config in Python would run code, so it is refused; use a YAML config")
+    config = default_config()
+    try:
+        config.merge_from_file(str(path), allow_unsafe=False)
+    except (yaml.YAMLError, ValueError, KeyError, TypeError, AssertionError, OSError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path}: not a detectron2 config in plain YAML ({cause}); mend it") from None
+    backbones = tuple(name for name, _ in BACKBONE_REGISTRY)
+    for name, supported in (_SUPPORTED | {"MODEL.BACKBONE.NAME": backbones}).items():
+        *sections, entry = name.split(".")
+        node = config
+        for section in sections:
+            node = node[section]
+        if node.get(entry, supported[0]) not in supported:
+            raise UserError(f"{path}: {name} {node[entry]} is not supported; use a Faster R-CNN config")
+    config.MODEL.MASK_ON = config.MODEL.KEYPOINT_ON = False
+    return config
+
+
+def blueprint_config(blueprint: Blueprint) -> CfgNode:
+    """The detector of `blueprint` in detectron2's terms."""
+    trunk = Trunk(blueprint.backbone, blueprint.strides)
+    levels = [f"p{stride.bit_length() - 1}" for stride in blueprint.strides]
+    config = read_config(X101_CONFIG)
+    sides, model = config.INPUT, config.MODEL
+    sides.FORMAT, model.PIXEL_MEAN, model.PIXEL_STD = "RGB", list(trunk.mean), list(trunk.std)
+    sides.MIN_SIZE_TEST, sides.MAX_SIZE_TEST = blueprint.short_side, blueprint.long_side
+    model.BACKBONE.NAME = build_sbg_trunk_fpn.__name__
+    model.BACKBONE.TRUNK, model.BACKBONE.STRIDES = blueprint.backbone, list(blueprint.strides)
+    model.FPN.OUT_CHANNELS = blueprint.fpn_channels
+    model.ANCHOR_GENERATOR.SIZES = [list(sizes) for sizes in blueprint.anchor_sizes]
+    model.ANCHOR_GENERATOR.ASPECT_RATIOS = [list(ASPECT_RATIOS)]
+    model.RPN.IN_FEATURES = model.ROI_HEADS.IN_FEATURES = levels
+    model.RPN.PRE_NMS_TOPK_TRAIN = model.RPN.POST_NMS_TOPK_TRAIN = blueprint.proposals
+    model.RPN.PRE_NMS_TOPK_TEST = model.RPN.POST_NMS_TOPK_TEST = blueprint.proposals
+    model.ROI_HEADS.NUM_CLASSES = blueprint.num_classes - 1
+    model.ROI_HEADS.BATCH_SIZE_PER_IMAGE = blueprint.sampled_proposals
+    model.ROI_HEADS.POSITIVE_FRACTION = 0.5
+    model.ROI_HEADS.SCORE_THRESH_TEST = blueprint.selection.min_score
+    model.ROI_HEADS.NMS_THRESH_TEST = blueprint.selection.nms_iou
+    model.ROI_BOX_HEAD.FC_DIM = blueprint.mlp_width
+    config.TEST.DETECTIONS_PER_IMAGE = blueprint.selection.max_detections
+    return config
+
+
+class _TrunkBackbone(Backbone):
+    def __init__(self, trunk: Trunk) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self._out_features = [f"stride{stride}" for stride in trunk.strides]
+        self._out_feature_channels = dict(zip(self._out_features, trunk.channels, strict=True))
+        self._out_feature_strides = dict(zip(self._out_features, trunk.strides, strict=True))
+
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self._out_features, self.trunk(pixels), strict=True))
+
+
+@BACKBONE_REGISTRY.register()
+def build_sbg_trunk_fpn(config: CfgNode, _input_shape: object) -> FPN:
+    """detectron2's feature pyramid on a timm or tiny trunk."""
+    bottom_up = _TrunkBackbone(Trunk(config.MODEL.BACKBONE.TRUNK, config.MODEL.BACKBONE.STRIDES))
+    return FPN(bottom_up, list(bottom_up.output_shape()), config.MODEL.FPN.OUT_CHANNELS)

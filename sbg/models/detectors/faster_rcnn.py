@@ -1,0 +1,124 @@
+"""Detector kind `torchvision` with trained weights: Faster R-CNN from torchvision's parts."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetwork, RPNHead
+from torchvision.ops import FeaturePyramidNetwork
+
+from sbg.models.boxes import clip_boxes
+from sbg.models.detectors.base import Detections, Size
+from sbg.models.detectors.blueprint import ASPECT_RATIOS, Blueprint
+from sbg.models.detectors.framing import FramedDetector, Framing
+from sbg.models.detectors.trunk import Trunk
+from sbg.models.pooling import POOLED_SIZE, pool_single_level
+
+
+class FasterRcnnDetector(FramedDetector):
+    aligned = True
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        width = blueprint.fpn_channels
+        self.blueprint = blueprint
+        self.strides, self.channels = blueprint.strides, (width,) * len(blueprint.strides)
+        self.num_classes = blueprint.num_classes
+        self.trunk = Trunk(blueprint.backbone, blueprint.strides)
+        self.framing = Framing(blueprint.short_side, blueprint.long_side, self.trunk.mean, self.trunk.std)
+        self.fpn = FeaturePyramidNetwork(list(self.trunk.channels), width)
+        anchors = AnchorGenerator(blueprint.anchor_sizes, (ASPECT_RATIOS,) * len(blueprint.strides))
+        proposals = dict.fromkeys(["training", "testing"], blueprint.proposals)
+        self.rpn = RegionProposalNetwork(
+            anchors,
+            RPNHead(width, anchors.num_anchors_per_location()[0]),
+            fg_iou_thresh=0.7,
+            bg_iou_thresh=0.3,
+            batch_size_per_image=256,
+            positive_fraction=0.5,
+            pre_nms_top_n=proposals,
+            post_nms_top_n=proposals,
+            nms_thresh=0.7,
+        )
+        self.roi_heads = RoIHeads(
+            self._pool_batch,
+            TwoMLPHead(width * POOLED_SIZE**2, blueprint.mlp_width),
+            FastRCNNPredictor(blueprint.mlp_width, blueprint.num_classes),
+            fg_iou_thresh=0.5,
+            bg_iou_thresh=0.5,
+            batch_size_per_image=blueprint.sampled_proposals,
+            positive_fraction=0.5,
+            bbox_reg_weights=None,
+            # These three are unused: torchvision's selection drops the logits, so `detect` has its own.
+            score_thresh=None,
+            nms_thresh=None,
+            detections_per_img=None,
+        )
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        return cls(TypeAdapter(Blueprint).validate_python(description["blueprint"]))
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "torchvision", "blueprint": asdict(self.blueprint)}
+
+    def feature_maps(self, pixels: Tensor) -> list[Tensor]:
+        maps = self.trunk(pixels.contiguous(memory_format=torch.channels_last))
+        return list(self.fpn(_named(maps)).values())
+
+    def classify(self, maps: list[Tensor], boxes: Tensor, size: Size) -> Tensor:
+        return self.predict(self.box_features(maps, boxes), boxes, size)[0]
+
+    def detect(self, maps: list[Tensor], size: Size) -> Detections:
+        proposals = self.propose(maps, size)
+        outputs = self.predict(self.box_features(maps, proposals), proposals, size)
+        return self.blueprint.selection.detections(*outputs)
+
+    def box_mlp(self) -> tuple[nn.Linear, nn.Linear]:
+        return self.roi_heads.box_head.fc6, self.roi_heads.box_head.fc7
+
+    def propose(self, maps: list[Tensor], size: Size) -> Tensor:
+        """The (P, 4) proposals in one image's maps."""
+        # torchvision forms anchors in the dtype of the maps, and half precision cannot hold them.
+        with torch.autocast(maps[0].device.type, enabled=False):
+            (proposals,), _ = self.rpn(self._image_list(maps, [size]), _named([m.float() for m in maps]))
+        return proposals
+
+    def box_features(self, maps: list[Tensor], boxes: Tensor) -> Tensor:
+        """(N, MLP width): what the box head's classifier sees of (N, 4) boxes."""
+        return self.roi_heads.box_head(pool_single_level(maps, boxes, self.strides, self.aligned))
+
+    def predict(self, features: Tensor, boxes: Tensor, size: Size) -> tuple[Tensor, Tensor]:
+        """The (N, C + 1) logits of boxes with these `features`, and their (N, C + 1, 4) regressed boxes."""
+        logits, deltas = self.roi_heads.box_predictor(features)
+        boxes_per_class = self.roi_heads.box_coder.decode_single(deltas.float(), boxes).unflatten(1, (-1, 4))
+        return logits.float(), clip_boxes(boxes_per_class, size)
+
+    def loss(self, pixels: Tensor, sizes: Sequence[Size], targets: list[dict[str, Tensor]]) -> Tensor:
+        """The sum of Faster R-CNN's four losses on a batch. A target has `boxes` and `labels`."""
+        maps = self.feature_maps(pixels)
+        images = self._image_list(maps, sizes)
+        proposals, rpn_losses = self.rpn(images, _named(maps), targets)
+        _, head_losses = self.roi_heads(maps, proposals, images.image_sizes, targets)
+        return torch.stack([*rpn_losses.values(), *head_losses.values()]).sum()
+
+    def _image_list(self, maps: list[Tensor], sizes: Sequence[Size]) -> ImageList:
+        """torchvision's description of a batch, of which the RPN reads only the sizes."""
+        padded = [side * self.strides[0] for side in maps[0].shape[2:]]
+        return ImageList(torch.empty(0, 3, *padded), [(height, width) for width, height in sizes])
+
+    def _pool_batch(self, maps: list[Tensor], boxes: list[Tensor], _sizes: object) -> Tensor:
+        images = zip(*(level.split(1) for level in maps), strict=True)
+        pairs = zip(images, boxes, strict=True)
+        return torch.cat([pool_single_level(image, own, self.strides, self.aligned) for image, own in pairs])
+
+
+def _named(maps: list[Tensor]) -> OrderedDict[str, Tensor]:
+    return OrderedDict((str(level), features) for level, features in enumerate(maps))

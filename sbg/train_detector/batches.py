@@ -1,0 +1,71 @@
+"""Training pictures, jittered in size. A batch depends only on the seed and its iteration."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from sbg.datasets import Scene, read_picture
+from sbg.models.detectors.base import Frame
+from sbg.models.detectors.framing import Framing
+
+_ZOOM_RANGE = (0.8, 1.2)
+_PICTURES_IN_MEMORY = 256
+
+
+@dataclass(frozen=True)
+class Example:
+    """A frame with the (N, 4) boxes that have an area in it, and their (N,) labels from 1."""
+
+    frame: Frame
+    boxes: Tensor
+    labels: Tensor
+
+
+class Batches:
+    """Walks through `scenes` in a new order each epoch. `flip` mirrors half of the pictures."""
+
+    def __init__(self, scenes: Sequence[Scene], framing: Framing, size: int, flip: bool, seed: int) -> None:
+        self._scenes, self._framing, self._size, self._flip, self._seed = scenes, framing, size, flip, seed
+        # A few large photographs would otherwise be decoded hundreds of times each.
+        self._picture = lru_cache(_PICTURES_IN_MEMORY)(self._shrunk_picture)
+        self._order = lru_cache(2)(self._epoch_order)
+
+    def between(self, start: int, stop: int) -> Iterator[list[Example]]:
+        """The batches of those iterations. Each is prepared while the one before it is in use."""
+        with ThreadPoolExecutor(self._size) as pool:
+            draws = (range(step * self._size, (step + 1) * self._size) for step in range(start, stop + 1))
+            for current, _upcoming in pairwise(pool.map(self._example, draw) for draw in draws):
+                yield list(current)
+
+    def _example(self, draw: int) -> Example:
+        epoch, position = divmod(draw, len(self._scenes))
+        index = int(self._order(epoch)[position])
+        scene, picture = self._scenes[index], self._picture(index)
+        chance = np.random.default_rng([self._seed, epoch, position])
+        width, height = self._zoomed_size(scene, chance.uniform(*_ZOOM_RANGE))
+        boxes = torch.tensor(scene.boxes) * torch.tensor([width / scene.width, height / scene.height] * 2)
+        if self._flip and chance.random() < 0.5:
+            picture = ImageOps.mirror(picture)
+            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        visible = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+        frame = self._framing.frame(picture, (width, height))
+        return Example(frame, boxes[visible], torch.tensor(scene.labels)[visible])
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, epoch]).permutation(len(self._scenes))
+
+    def _zoomed_size(self, scene: Scene, zoom: float) -> tuple[int, int]:
+        width, height = self._framing.resized_size((scene.width, scene.height))
+        return round(width * zoom), round(height * zoom)
+
+    def _shrunk_picture(self, index: int) -> Image.Image:
+        picture = read_picture(self._scenes[index])
+        largest = self._zoomed_size(self._scenes[index], _ZOOM_RANGE[1])
+        return picture.resize(largest, Image.Resampling.BILINEAR) if picture.width > largest[0] else picture

@@ -1,0 +1,87 @@
+"""COCO's mean average precision, from pycocotools."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch import Tensor
+
+from sbg.datasets import Scene
+from sbg.models.detectors.base import Detections, Frame
+
+
+@dataclass(frozen=True)
+class Found:
+    """One picture's (N, 4) boxes in its own pixels, with their (N,) labels from 1 and scores."""
+
+    boxes: Tensor
+    labels: Tensor
+    scores: Tensor
+
+    @classmethod
+    def from_detections(cls, detections: Detections, frame: Frame) -> Self:
+        """Each detection as its best class, with that class's box."""
+        scores, labels = detections.logits.cpu().softmax(dim=1)[:, 1:].max(dim=1)
+        boxes = detections.boxes_per_class.cpu()[torch.arange(len(labels)), labels + 1]
+        scale = torch.tensor(frame.original_size * 2) / torch.tensor(frame.size * 2)
+        return cls(boxes * scale, labels + 1, scores)
+
+
+@dataclass(frozen=True)
+class AveragePrecision:
+    """In percent, over the classes that have a true box.
+
+    Attributes:
+        mean: over IoU thresholds from 0.5 to 0.95. `at_50` is at 0.5 alone.
+        by_class: the former for each such class.
+    """
+
+    mean: float
+    at_50: float
+    by_class: dict[int, float]
+
+
+def average_precision(scenes: Sequence[Scene], found: Sequence[Found]) -> AveragePrecision:
+    """Score what was `found` in each of `scenes`, of which at least one must have a box with an area."""
+    truth, guesses = [], []
+    for image, (scene, own) in enumerate(zip(scenes, found, strict=True)):
+        rows = scene.visible_rows
+        truth += [_entry(image, *pair) for pair in zip(scene.boxes[rows], scene.labels[rows], strict=True)]
+        triples = zip(own.boxes.tolist(), own.labels.tolist(), own.scores.tolist(), strict=True)
+        guesses += [_entry(image, box, label) | {"score": score} for box, label, score in triples]
+    labels = sorted({entry["category_id"] for entry in truth})
+    with redirect_stdout(io.StringIO()):
+        evaluation = COCOeval(
+            _index(truth, len(scenes), labels), _index(guesses, len(scenes), labels), "bbox"
+        )
+        # Only the headline figure: objects of all sizes, and up to 100 detections an image.
+        evaluation.params.areaRng, evaluation.params.maxDets = evaluation.params.areaRng[:1], [100]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    precision = 100 * evaluation.eval["precision"][..., 0, 0].mean(axis=1)  # (IoU thresholds, classes)
+    by_class = dict(zip(labels, precision.mean(axis=0).tolist(), strict=True))
+    return AveragePrecision(float(precision.mean()), float(precision[0].mean()), by_class)
+
+
+def _entry(image: int, box: Sequence[float] | np.ndarray, label: int) -> dict[str, Any]:
+    x1, y1, x2, y2 = map(float, box)
+    size = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
+    return {"image_id": image, "category_id": int(label), "iscrowd": 0} | size
+
+
+def _index(entries: list[dict[str, Any]], images: int, labels: list[int]) -> COCO:
+    # Built by hand, because `COCO.loadRes` fails when nothing was found. Id 0 would mean "no match".
+    index = COCO()
+    index.dataset = {
+        "images": [{"id": image} for image in range(images)],
+        "categories": [{"id": label} for label in labels],
+        "annotations": [entry | {"id": number} for number, entry in enumerate(entries, start=1)],
+    }
+    index.createIndex()
+    return index

@@ -1,0 +1,115 @@
+"""The presets of `train-detector`, and how they adapt to a data set."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sbg.datasets import Scene
+from sbg.models.detectors.blueprint import Blueprint
+from sbg.models.detectors.selection import Selection
+from sbg.models.detectors.trunk import TINY
+from sbg.settings import Settings
+
+_ANCHOR_SIZES_PER_LEVEL = 2
+_FEWEST_DETECTIONS = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A detector's sizes (see `Blueprint`) and its schedule.
+
+    Attributes:
+        epochs: passes over the training pictures, as far as `iteration_limits` allow.
+        trunk_rate: a pretrained trunk's learning rate as a share of the rest's; 0 freezes it.
+    """
+
+    backbone: str
+    short_side: int
+    strides: tuple[int, ...]
+    fpn_channels: int
+    mlp_width: int
+    proposals: int
+    sampled_proposals: int
+    min_score: float
+    batch_size: int
+    epochs: int
+    iteration_limits: tuple[int, int]
+    learning_rate: float
+    trunk_rate: float
+
+    def iterations(self, pictures: int) -> int:
+        fewest, most = self.iteration_limits
+        return min(max(math.ceil(self.epochs * pictures / self.batch_size), fewest), most)
+
+    def blueprint(self, scenes: Sequence[Scene], num_classes: int) -> Blueprint:
+        """Sized for the training `scenes`: a typical picture is never enlarged, a crowded one not cut off."""
+        typical_side = int(np.median([min(scene.width, scene.height) for scene in scenes]))
+        short_side = min(self.short_side, max(typical_side, 2 * self.strides[-1]))
+        count = len(self.strides) * _ANCHOR_SIZES_PER_LEVEL
+        anchors = np.geomspace(max(2 * self.strides[0], short_side / 24), 0.8 * short_side, count)
+        crowd = np.percentile([len(scene.boxes) for scene in scenes], 95)
+        detections = min(max(math.ceil(1.5 * crowd), _FEWEST_DETECTIONS), Selection.max_detections)
+        return Blueprint(
+            backbone=self.backbone,
+            short_side=short_side,
+            long_side=short_side * 5 // 3,
+            strides=self.strides,
+            fpn_channels=self.fpn_channels,
+            anchor_sizes=tuple(tuple(map(round, level)) for level in np.split(anchors, len(self.strides))),
+            mlp_width=self.mlp_width,
+            num_classes=num_classes,
+            proposals=self.proposals,
+            sampled_proposals=self.sampled_proposals,
+            selection=Selection(min_score=self.min_score, max_detections=detections),
+        )
+
+
+_SMALL = Recipe(
+    backbone="resnet18.a1_in1k",
+    short_side=320,
+    strides=(8, 16, 32),
+    fpn_channels=64,
+    mlp_width=256,
+    proposals=200,
+    sampled_proposals=48,
+    min_score=0.05,
+    batch_size=2,
+    epochs=4,
+    iteration_limits=(600, 2000),
+    learning_rate=2e-3,
+    trunk_rate=0,
+)
+_PAPER = Recipe(
+    backbone="resnext101_32x8d.tv_in1k",
+    short_side=600,
+    strides=(4, 8, 16, 32),
+    fpn_channels=256,
+    mlp_width=4096,
+    proposals=1000,
+    sampled_proposals=256,
+    min_score=0.01,
+    batch_size=8,
+    epochs=12,
+    iteration_limits=(1000, 50_000),
+    learning_rate=1e-4,
+    trunk_rate=0.3,
+)
+_TINY = replace(
+    _SMALL,
+    backbone=TINY,
+    fpn_channels=32,
+    mlp_width=128,
+    epochs=2,
+    iteration_limits=(400, 2000),
+    learning_rate=4e-3,
+)
+
+
+def choose_recipe(settings: Settings) -> Recipe:
+    backbone = settings.detector.backbone
+    if backbone == TINY:
+        return _TINY
+    preset = _PAPER if settings.model.preset == "paper" else _SMALL
+    return replace(preset, backbone=backbone or preset.backbone)

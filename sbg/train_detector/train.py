@@ -1,0 +1,122 @@
+"""`sbg train-detector`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from sbg.console import note, progress
+from sbg.datasets import Dataset, Scene, check_pictures, fingerprint, load_dataset, read_picture
+from sbg.devices import pick_device
+from sbg.errors import UserError
+from sbg.models.detectors.base import Detector
+from sbg.models.detectors.saved import SUFFIX, save_detector
+from sbg.settings import Settings
+from sbg.train_detector.batches import Batches
+from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
+from sbg.train_detector.learner import Learner
+from sbg.train_detector.loop import fit
+from sbg.train_detector.recipe import choose_recipe
+
+
+@dataclass(frozen=True)
+class TrainedDetector:
+    """Where the weights are, and how they do on the validation split (None if that has no box)."""
+
+    path: Path
+    iterations: int
+    classes: tuple[str, ...]
+    validation: AveragePrecision | None
+
+
+def train_detector(
+    settings: Settings, *, iterations: int | None = None, out: Path | None = None, force: bool = False
+) -> TrainedDetector:
+    """Train a Faster R-CNN on the training split's boxes, pictures without relations included.
+
+    To train a relation model on it, use `settings.override("detector", weights=result.path)`.
+
+    Args:
+        iterations: by default the preset's for this many pictures, or a detectron2 config's.
+        out: by default the settings' detector weights, or `detector.safetensors` beside the model's.
+        force: replace a trained detector, or an unfinished training with other settings.
+    """
+    path = out or _default_path(settings)
+    _check_request(settings, path, force)
+    dataset = load_dataset(settings.require_data(), keep_unrelated=True)
+    scenes, validation = dataset.splits.get("train", []), dataset.splits.get("val", [])
+    if not _has_boxes(scenes):
+        raise UserError(f"{settings.require_data().path}: the training split has no box; annotate some")
+    check_pictures([*scenes, *validation])
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    seed, flip, device = settings.train.seed, settings.require_data().flip, pick_device()
+    torch.manual_seed(seed)
+    learner = _make_learner(settings, dataset, iterations, device)
+    detector = learner.detector
+    note(f"Training on {len(scenes):,} pictures for {learner.iterations:,} iterations ({device}).")
+    run = {"seed": seed, "flip": flip, "iterations": learner.iterations, "data": fingerprint(scenes)}
+    state_path = path.with_suffix(".unfinished")
+    batches = Batches(scenes, detector.framing, learner.batch_size, flip, seed)
+    fit(learner, batches, state_path, run | {"detector": detector.describe()}, force)
+    save_detector(detector, path, dataset.classes, run)
+    state_path.unlink(missing_ok=True)
+
+    scores = _validate(detector.eval(), validation, device) if _has_boxes(validation) else None
+    return TrainedDetector(path, learner.iterations, dataset.classes, scores)
+
+
+def _default_path(settings: Settings) -> Path:
+    weights, model = settings.detector.weights, settings.model.weights
+    if weights is not None and weights.suffix == SUFFIX:
+        return weights
+    prefix = model.stem.removesuffix("model") if model.stem.endswith("model") else f"{model.stem}-"
+    return model.with_name(f"{prefix}detector{SUFFIX}")
+
+
+def _check_request(settings: Settings, path: Path, force: bool) -> None:
+    kind = settings.detector.kind
+    if settings.model.checkpoint is not None:
+        raise UserError(f"{settings.model.checkpoint}: has its own detector; go on with `sbg extract`")
+    if kind not in ("torchvision", "detectron2"):
+        raise UserError(
+            f"detector kind {kind} cannot be trained; "
+            'set kind = "torchvision" or "detectron2" under [detector]'
+        )
+    if kind == "detectron2":
+        import_module("sbg.models.detectors.detectron2")  # Says how to install a missing library.
+    if path.suffix != SUFFIX:
+        raise UserError(f"{path}: the weights are safetensors; give --out a name that ends in {SUFFIX}")
+    if path.exists() and not force:
+        raise UserError(f"{path}: exists already; add --force to replace it, or name another with --out")
+
+
+def _make_learner(
+    settings: Settings, dataset: Dataset, iterations: int | None, device: torch.device
+) -> Learner:
+    wanted, scenes, num_classes = settings.detector, dataset.splits["train"], len(dataset.classes)
+    library = import_module(f"sbg.train_detector.with_{wanted.kind}")
+    if wanted.kind == "detectron2":
+        start = wanted.weights if wanted.weights and wanted.weights.suffix != SUFFIX else None
+        if wanted.config or start or (settings.model.preset == "paper" and wanted.backbone is None):
+            return library.config_learner(wanted.config, start, num_classes, iterations, device)
+    recipe = choose_recipe(settings)
+    blueprint = recipe.blueprint(scenes, num_classes)
+    return library.preset_learner(blueprint, recipe, iterations or recipe.iterations(len(scenes)), device)
+
+
+def _has_boxes(scenes: Sequence[Scene]) -> bool:
+    return any(len(scene.visible_rows) for scene in scenes)
+
+
+@torch.inference_mode()
+def _validate(detector: Detector, scenes: Sequence[Scene], device: torch.device) -> AveragePrecision:
+    found = []
+    for scene in progress(scenes, "Scoring the detector"):
+        frame = detector.prepare(read_picture(scene), (scene.width, scene.height))
+        assert frame.pixels is not None
+        maps = detector.feature_maps(frame.pixels[None].to(device))
+        found.append(Found.from_detections(detector.detect(maps, frame.size), frame))
+    return average_precision(scenes, found)

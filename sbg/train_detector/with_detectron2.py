@@ -1,0 +1,98 @@
+"""Training steps on detectron2's own trainer."""
+
+from collections.abc import Generator, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
+from detectron2.engine import SimpleTrainer
+from detectron2.solver import build_lr_scheduler, build_optimizer
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+from detectron2.utils.file_io import PathManager
+
+from sbg.console import note
+from sbg.errors import UserError
+from sbg.models.detectors.blueprint import Blueprint
+from sbg.models.detectors.detectron2 import Detectron2Detector
+from sbg.models.detectors.detectron2.config import blueprint_config
+from sbg.models.detectors.detectron2.loading import find_config
+from sbg.models.detectors.foreign import read_foreign_weights
+from sbg.train_detector.batches import Example
+from sbg.train_detector.learner import Learner, prepare_training
+from sbg.train_detector.recipe import Recipe
+
+
+def preset_learner(blueprint: Blueprint, recipe: Recipe, iterations: int, device: torch.device) -> Learner:
+    detector = Detectron2Detector(blueprint_config(blueprint)).to(device)
+    optimizer, scheduler = prepare_training(detector, recipe, iterations)
+    steps = partial(_steps, detector, optimizer)
+    return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, steps)
+
+
+def config_learner(
+    config_path: Path | None,
+    start: Path | None,
+    num_classes: int,
+    iterations: int | None,
+    device: torch.device,
+) -> Learner:
+    """The model and solver of a detectron2 config, from the weights `start` or else the config's own."""
+    config = find_config(start, config_path)
+    config.MODEL.ROI_HEADS.NUM_CLASSES = num_classes - 1
+    solver = config.SOLVER
+    if iterations:
+        share = iterations / solver.MAX_ITER
+        solver.STEPS = tuple(sorted({round(step * share) for step in solver.STEPS} - {0, iterations}))
+        solver.MAX_ITER, solver.WARMUP_ITERS = iterations, min(solver.WARMUP_ITERS, iterations // 10)
+    detector = Detectron2Detector(config)
+    if start or config.MODEL.WEIGHTS:
+        _start_from(detector, start or _fetch(config.MODEL.WEIGHTS))
+    optimizer = build_optimizer(config, detector.to(device).model)
+    scheduler, steps = build_lr_scheduler(config, optimizer), partial(_steps, detector, optimizer)
+    return Learner(detector, optimizer, scheduler, solver.MAX_ITER, solver.IMS_PER_BATCH, steps)
+
+
+def _fetch(address: str) -> Path:
+    try:
+        return Path(PathManager.get_local_path(address))
+    except OSError as error:
+        raise UserError(
+            f"{address}: the config's MODEL.WEIGHTS could not be fetched ({error}); "
+            "download the file and set it as weights under [detector]"
+        ) from None
+
+
+def _start_from(detector: Detectron2Detector, path: Path) -> None:
+    """Copy the tensors that fit: a backbone from ImageNet, or a whole detector for other classes."""
+    ours, theirs = detector.model.state_dict(), read_foreign_weights(path).tensors
+    theirs = {name: value for name, value in theirs.items() if not name.endswith("_momentum")}
+    if "conv1_w" in theirs or not theirs.keys() & ours.keys():
+        theirs = align_and_update_state_dicts(ours, theirs, c2_conversion="conv1_w" in theirs)
+    fitting = {name for name in theirs.keys() & ours.keys() if theirs[name].shape == ours[name].shape}
+    # A frozen layer that stayed random could never recover.
+    frozen = (name for name, value in detector.model.named_parameters() if not value.requires_grad)
+    if not fitting or not fitting.issuperset(frozen):
+        raise UserError(f"{path}: does not fit the config's backbone; set the config that belongs to it")
+    for name in fitting:
+        ours[name].copy_(theirs[name])
+    note(f"Starting from {path}, which fills {len(fitting)} of the model's {len(ours)} tensors.")
+
+
+def _steps(
+    detector: Detectron2Detector, optimizer: torch.optim.Optimizer, batches: Iterator[list[Example]]
+) -> Generator[float, None, None]:
+    trainer = SimpleTrainer(detector.model, (list(map(_as_input, batch)) for batch in batches), optimizer)
+    with EventStorage() as storage:
+        while True:
+            trainer.run_step()
+            yield storage.history("total_loss").latest()
+
+
+def _as_input(example: Example) -> dict[str, Any]:
+    width, height = example.frame.size
+    assert example.frame.pixels is not None
+    truth = Instances((height, width), gt_boxes=Boxes(example.boxes), gt_classes=example.labels - 1)
+    return {"image": example.frame.pixels[:, :height, :width], "instances": truth}

@@ -1,0 +1,41 @@
+"""Training steps for torchvision's Faster R-CNN."""
+
+from collections.abc import Generator, Iterator
+
+import torch
+
+from sbg.models.detectors.blueprint import Blueprint
+from sbg.models.detectors.faster_rcnn import FasterRcnnDetector
+from sbg.train_detector.batches import Example
+from sbg.train_detector.learner import Learner, prepare_training
+from sbg.train_detector.recipe import Recipe
+
+
+def preset_learner(blueprint: Blueprint, recipe: Recipe, iterations: int, device: torch.device) -> Learner:
+    detector = FasterRcnnDetector(blueprint).to(device)
+    optimizer, scheduler = prepare_training(detector, recipe, iterations)
+
+    def steps(batches: Iterator[list[Example]]) -> Generator[float, None, None]:
+        detector.train()
+        for batch in batches:
+            sizes = [example.frame.size for example in batch]
+            targets = [{"boxes": item.boxes.to(device), "labels": item.labels.to(device)} for item in batch]
+            loss = detector.loss(_stack(batch).to(device), sizes, targets)
+            if not loss.isfinite():
+                raise FloatingPointError
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, steps)
+
+
+def _stack(batch: list[Example]) -> torch.Tensor:
+    """(B, 3, H, W), each frame padded to the largest."""
+    frames = [example.frame.pixels for example in batch if example.frame.pixels is not None]
+    height, width = (max(pixels.shape[axis] for pixels in frames) for axis in (1, 2))
+    stacked = torch.zeros(len(frames), height, width, 3).permute(0, 3, 1, 2)
+    for slot, pixels in zip(stacked, frames, strict=True):
+        slot[:, : pixels.shape[1], : pixels.shape[2]] = pixels
+    return stacked

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def checkpoints(shared):
+    """Tiny networks in Scene-Graph-Benchmark's format, with that code's outputs for two pictures."""
+    return shared / "reference/checkpoints"
