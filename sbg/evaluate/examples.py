@@ -1,6 +1,5 @@
 """Ground-truth relations whose best predicate a correction made right, or wrong."""
 
-from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from sbg.pairs import Correction
 
 _EXAMPLES = 6
 _PARTS_SEARCHED = 4
+_ROWS_SEARCHED = 100
 
 
 class Example(NamedTuple):
@@ -48,55 +48,52 @@ class Changes(NamedTuple):
 def find_changes(
     cache: Cache, split: str, correction: Correction, before: Scores, after: Scores
 ) -> list[Changes]:
-    """The first changed rows of the split, at most one for each image and predicate."""
+    """Examples come from the start of the split, at most one for each image and change of predicate."""
     ranking, k = METRICS[before.family.columns[0]].ranking, before.family.focus
     was_hit, is_hit = before.ranks[ranking] < k, after.ranks[ranking] < k
-    changed = {"fixed": is_hit & ~was_hit, "broke": was_hit & ~is_hit}
-    examples: dict[str, dict[str, Example]] = {verb: {} for verb in changed}
+    changed = {"fixed": np.flatnonzero(is_hit & ~was_hit), "broke": np.flatnonzero(was_hit & ~is_hit)}
+    chosen: dict[str, list[Example]] = {verb: [] for verb in changed}
     first_row = 0
     for part in islice(cache.parts(split, features=correction.feature_arrays), _PARTS_SEARCHED):
-        for verb, chosen in examples.items():
-            rows = np.flatnonzero(changed[verb][first_row : first_row + len(part.gt_relations)])
-            found = _examples(cache.header, part, rows, correction, chosen, by_index=ranking != "graph")
-            for example in islice(found, _EXAMPLES - len(chosen)):
-                chosen[example.predicate] = example
+        for verb, examples in chosen.items():
+            rows = changed[verb][:_ROWS_SEARCHED] - first_row
+            for row in rows[(rows >= 0) & (rows < len(part.gt_relations))]:
+                if len(examples) < _EXAMPLES:
+                    candidates = _candidates(cache.header, part, row, correction, by_index=ranking != "graph")
+                    examples += islice((each for each in candidates if _adds_to(examples, each, verb)), 1)
         first_row += len(part.gt_relations)
-        if all(len(chosen) == _EXAMPLES for chosen in examples.values()):
+        if all(len(examples) == _EXAMPLES for examples in chosen.values()):
             break
-    return [
-        Changes(verb, int(changed[verb].sum()), list(chosen.values())) for verb, chosen in examples.items()
-    ]
+    return [Changes(verb, len(changed[verb]), examples) for verb, examples in chosen.items()]
+
+
+def _adds_to(examples: list[Example], new: Example, verb: str) -> bool:
+    right, wrong = (new.after, new.before) if verb == "fixed" else (new.before, new.after)
+    return right == new.predicate != wrong and all(
+        old.image != new.image and (old.before, old.after) != (new.before, new.after) for old in examples
+    )
 
 
 @torch.no_grad()
-def _examples(
-    header: Header,
-    part: Part,
-    rows: np.ndarray,
-    correction: Correction,
-    taken: dict[str, Example],
-    by_index: bool,
-) -> Iterator[Example]:
-    """Of `rows`, those whose predicate is not yet `taken` and whose pair's best predicate changed."""
-    last_image = None
-    for row, index in zip(rows, part.images_of("gt_relation")[rows], strict=True):
-        *ends, predicate = part.gt_relations[row].tolist()
-        if header.predicates[predicate] in taken or index == last_image:
-            continue
-        image = part.slice(index, index + 1)
-        matches = (match_by_index if by_index else match_by_overlap)(image, pair_ends(image))
-        pairs = matches.pairs[matches.rows == row - part.gt_relation_offsets[index]].tolist()
-        batch = Batch(header, image, pick_device())
-        old, new = (batch.score(each)[pairs].argmax(dim=1) + 1 for each in (Uncorrected(header), correction))
-        for was, now in zip(old.tolist(), new.tolist(), strict=True):
-            if was != now and predicate in (was, now):
-                last_image = index
-                yield Example(
-                    image.file_names[0] or f"image {image.image_ids[0]}",
-                    image.image_sizes[0].tolist(),
-                    image.gt_boxes.tolist(),
-                    [header.classes[label] for label in image.gt_labels],
-                    ends,
-                    *(header.predicates[each] for each in (predicate, was, now)),
-                )
-                break
+def _candidates(
+    header: Header, part: Part, row: int, correction: Correction, by_index: bool
+) -> list[Example]:
+    """A ground-truth row of `part`, once for each pair that stands for it."""
+    index = part.images_of("gt_relation")[row]
+    image = part.slice(index, index + 1)
+    matches = (match_by_index if by_index else match_by_overlap)(image, pair_ends(image))
+    pairs = matches.pairs[matches.rows == row - part.gt_relation_offsets[index]].tolist()
+    batch = Batch(header, image, pick_device())
+    old, new = (batch.score(each)[pairs].argmax(dim=1) + 1 for each in (Uncorrected(header), correction))
+    *ends, predicate = part.gt_relations[row].tolist()
+    return [
+        Example(
+            image.file_names[0] or f"image {image.image_ids[0]}",
+            image.image_sizes[0].tolist(),
+            image.gt_boxes.tolist(),
+            [header.classes[label] for label in image.gt_labels],
+            ends,
+            *(header.predicates[each] for each in (predicate, was, now)),
+        )
+        for was, now in zip(old.tolist(), new.tolist(), strict=True)
+    ]

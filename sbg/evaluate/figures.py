@@ -7,10 +7,12 @@ from itertools import cycle
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sbg.evaluate.metrics import Scores
-from sbg.evaluate.results import Method, Results
+from sbg.evaluate.results import Results
 from sbg.evaluate.text import one_line
 from sbg.pairs import Correction
 
@@ -34,8 +36,8 @@ _STYLE: dict = {
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _BASELINE_COLOURS = {"none": "#777777", "logit-adjust": "#e69f00", "dlfe": "#009e73", "reweight": "#0072b2"}
 _OTHER_COLOURS = ("#d55e00", "#cc79a7", "#56b4e9", "#000000")
-_MOST_NAMED_PREDICATES = 110
-_PREDICATE_BINS = 30
+_MOST_NAMED_PREDICATES = 150
+_GROUPS_IN_A_PANEL = 36
 _LONGEST_LABEL = 26
 
 
@@ -82,7 +84,7 @@ def _per_predicate(results: Results, colours: Mapping[str, str]) -> Figure:
     order = np.argsort(-np.asarray(results.train_counts or counts), kind="stable")
     order = order[counts[order] > 0]
     is_named = len(order) <= _MOST_NAMED_PREDICATES
-    bins = np.array_split(order, len(order) if is_named else _PREDICATE_BINS)
+    bins = np.array_split(order, len(order) if is_named else _GROUPS_IN_A_PANEL)
     if is_named:
         labels = [_label(results.predicates[index]) for index in order]
     else:
@@ -91,28 +93,36 @@ def _per_predicate(results: Results, colours: Mapping[str, str]) -> Figure:
             for each, end in zip(bins, np.cumsum([*map(len, bins)]), strict=True)
         ]
 
-    def heights(method: Method) -> list[float]:
-        recalls = np.mean([scores.by_predicate(by_predicate, k) for scores in method.seeds], axis=0)
-        return [recalls[members].mean() for members in bins]
-
     shown = [method for name, method in results.methods.items() if name not in ("logit-adjust", "dlfe")]
-    figure = Figure(figsize=(max(8, 1 + 0.17 * len(bins)), 4.6), layout="constrained")
-    axes, width = figure.subplots(), 0.84 / len(shown)
-    # One artist a method, not one a bar, keeps a hundred predicates quick to draw.
-    bars = []
-    for index, method in enumerate(shown):
-        lefts = np.arange(len(bins)) - 0.42 + index * width
-        edges = np.column_stack([lefts, lefts + width]).ravel()
-        steps = np.column_stack([heights(method), np.zeros(len(bins))]).ravel()[:-1]
-        bars.append(axes.stairs(steps, edges, fill=True, color=colours[method.name], linewidth=0))
-    axes.set_xticks(range(len(bins)), labels, rotation=60, ha="right", rotation_mode="anchor")
-    axes.xaxis.grid(False)
+    recalls = [
+        np.mean([each.by_predicate(by_predicate, k) for each in method.seeds], axis=0) for method in shown
+    ]
+    heights = np.array([[recall[members].mean() for members in bins] for recall in recalls])
+
+    panels = np.array_split(np.arange(len(bins)), -(-len(bins) // _GROUPS_IN_A_PANEL))
+    figure = Figure(figsize=(9, 1 + 2.6 * len(panels)), layout="constrained")
+    for axes, panel in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
+        bars = _grouped_bars(axes, heights[:, panel], [colours[method.name] for method in shown])
+        ticks = [labels[index] for index in panel]
+        axes.set_xticks(range(len(panel)), ticks, rotation=50, ha="right", rotation_mode="anchor")
+        axes.set(xlim=(-0.7, len(panels[0]) - 0.3), ylim=(0, 100), ylabel=f"{pooled}@{k} (%)")
     what = "Predicates" if is_named else "Ranks of predicates"
-    source = "training" if results.train_counts else results.split
-    axes.set(xlabel=f"{what}, most {source} rows first", ylabel=f"{pooled}@{k} (%)")
-    axes.set(xlim=(-0.7, len(bins) - 0.3), ylim=(0, 100))
+    axes.set_xlabel(f"{what}, most {'training' if results.train_counts else results.split} rows first")
     figure.legend(bars, [_label(method.name) for method in shown], loc="outside upper right", ncols=5)
     return figure
+
+
+def _grouped_bars(axes: Axes, heights: np.ndarray, colours: Sequence[str]) -> list[Artist]:
+    """Bars for (methods, groups) heights. One outline for each method draws much faster than single bars."""
+    axes.xaxis.grid(False)
+    width = 0.8 / len(heights)
+    bars: list[Artist] = []
+    for index, (row, colour) in enumerate(zip(heights, colours, strict=True)):
+        lefts = np.arange(len(row)) - 0.4 + index * width
+        edges = np.column_stack([lefts, lefts + width]).ravel()
+        steps = np.column_stack([row, np.zeros(len(row))]).ravel()[:-1]
+        bars.append(axes.stairs(steps, edges, fill=True, color=colour, linewidth=0))
+    return bars
 
 
 def _training(trained: Sequence[Correction], colours: Mapping[str, str]) -> Figure:

@@ -17,11 +17,10 @@ from sbg.evaluate.tallies import DEPTH
 
 
 class Targets(NamedTuple):
-    """`Matches` on the device, each with its row's image and its predicate's column of the scores."""
+    """`Matches` on the device, each with its predicate's column of the scores."""
 
     rows: Tensor
     pairs: Tensor
-    images: Tensor
     columns: Tensor
 
 
@@ -59,14 +58,14 @@ class Ranker:
         """
         padded = scores.new_full(self._is_pair.shape, -1)
         padded.masked_scatter_(self._is_pair, scores.amax(dim=1) * self._confidences)
-        places = _best_first(padded)
-        return (places + self._first_pairs[:, None]).clamp_(max=len(scores) - 1), padded.gather(1, places)
+        order = _best_first(padded)
+        return (order + self._first_pairs[:, None]).clamp_(max=len(scores) - 1), padded.gather(1, order)
 
     def constrained(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
         """The list in which each pair enters once, with its best predicate. Takes `best_pairs`."""
         targets = self._by_overlap
         is_chosen = scores[targets.pairs].argmax(dim=1) == targets.columns
-        places = _find(targets.pairs, targets.images, pairs, best)
+        places = _places(pairs, best, len(scores))[targets.pairs]
         return Ranked(self._by_row(targets, places.where(is_chosen, DEPTH)), best)
 
     def unconstrained(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
@@ -76,16 +75,16 @@ class Ranker:
         """
         targets = self._by_overlap
         # Back in stored order, which decides ties.
-        pairs, order = pairs.sort(dim=1, stable=True)
+        pairs, stored = pairs.sort(dim=1, stable=True)
         triplets = scores[pairs] * self._confidences[pairs, None]
-        triplets = triplets.masked_fill_(best.gather(1, order)[..., None] < 0, -1).flatten(1)
-        places = _best_first(triplets)
-        head = triplets.gather(1, places)
+        triplets = triplets.masked_fill_(best.gather(1, stored)[..., None] < 0, -1).flatten(1)
+        order = _best_first(triplets)
+        head = triplets.gather(1, order)
 
         width = scores.shape[1]
-        entries = pairs.gather(1, places // width) * width + places % width
-        wanted = targets.pairs * width + targets.columns
-        return Ranked(self._by_row(targets, _find(wanted, targets.images, entries, head)), head)
+        entries = pairs.gather(1, order // width) * width + order % width
+        places = _places(entries, head, scores.numel()).view_as(scores)
+        return Ranked(self._by_row(targets, places[targets.pairs, targets.columns]), head)
 
     def within_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """(relations,) ranks of each row's predicate among its own pair's, matched by index.
@@ -125,14 +124,13 @@ class Ranker:
         return self._moved((self._part.object_labels[self._ends[pairs]] == true_labels).all(axis=1))
 
     def _targets(self, matches: Matches) -> Targets:
-        images = self._part.images_of("gt_relation")[matches.rows]
         columns = self._part.gt_relations[matches.rows, 2].astype(np.int64) - 1
-        return Targets(*map(self._moved, (*matches, images, columns)))
+        return Targets(*map(self._moved, (*matches, columns)))
 
     def _by_row(self, targets: Targets, ranks: Tensor) -> Tensor:
         """The best of each row's matches."""
-        missed = ranks.new_full((len(self._part.gt_relations),), DEPTH)
-        return missed.scatter_reduce_(0, targets.rows, ranks, "amin").to(torch.uint8)
+        missed = targets.rows.new_full((len(self._part.gt_relations),), DEPTH)
+        return missed.scatter_reduce_(0, targets.rows, ranks.long(), "amin").to(torch.uint8)
 
     def _moved(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -149,7 +147,11 @@ def _best_first(scores: Tensor) -> Tensor:
     return keys.topk(min(DEPTH, scores.shape[1]), dim=1).indices
 
 
-def _find(wanted: Tensor, images: Tensor, entries: Tensor, scores: Tensor) -> Tensor:
-    """The place of each wanted entry in its image's row of `entries`, or `DEPTH`. Padding never counts."""
-    is_found, places = (entries.where(scores >= 0, -1)[images] == wanted[:, None]).max(dim=1)
-    return places.where(is_found, DEPTH)
+def _places(entries: Tensor, scores: Tensor, size: int) -> Tensor:
+    """(size,) the place of each entry in its image's row of `entries`; `DEPTH` if it is not there."""
+    places = entries.new_full((size + 1,), DEPTH, dtype=torch.uint8)
+    # Padding goes to a spare slot at the end.
+    places[entries.where(scores >= 0, size)] = torch.arange(
+        entries.shape[1], dtype=torch.uint8, device=entries.device
+    )
+    return places[:-1]

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -150,7 +151,7 @@ class Results:
                 arrays = dict(stored)
             facts = json.loads(arrays["facts"].item())
             version = facts.pop("version")
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError):
             raise UserError(f"{path}: damaged or not written by sbg; run `sbg eval` again") from None
         if version > TALLIES_VERSION:
             raise UserError(f"{path}: version {version} comes from a newer sbg; upgrade sbg")

@@ -92,12 +92,14 @@ def score_rankings(
 def batches(part: Part, header: Header, device: torch.device) -> Iterator[Part]:
     """Runs of whole images whose scores, padding included, stay near `_BATCH_SCORES`."""
     budget = _BATCH_SCORES.get(device.type, _BATCH_SCORES["cpu"])
+    # A generator's hidden layers need their room however few predicates there are.
+    width = max(header.logit_width, 64)
     start = rows = longest = 0
     for image, count in enumerate(np.diff(part.pair_offsets).tolist()):
         rows, longest = rows + count, max(longest, count)
         size = image + 1 - start
-        padded = size * max(longest, min(longest, DEPTH) * header.logit_width)
-        if size > 1 and max(rows * header.logit_width, padded) > budget:
+        padded = size * max(longest, min(longest, DEPTH) * width)
+        if size > 1 and max(rows * width, padded) > budget:
             yield part.slice(start, image)
             start, rows, longest = image, count, count
     yield part.slice(start, len(part))

@@ -70,6 +70,16 @@ def probabilities(header, record):
     return predicate_probabilities(torch.from_numpy(record.logits), header).numpy()
 
 
+def keep_best(header, image, count):
+    """The image with its best pairs only, and the bound on the others."""
+    (record,) = as_records(header, [image])
+    triplets = probabilities(header, record) * record.object_scores[record.pairs].prod(axis=1, keepdims=True)
+    order = np.argsort(-triplets.max(axis=1), kind="stable")
+    kept = np.sort(order[:count])
+    bounds = triplets[order[count:]].max(axis=0, initial=0)
+    return image | {"pairs": record.pairs[kept], "logits": record.logits[kept], "dropped_bounds": bounds}
+
+
 def write_split(path, header, split, images):
     facts = header.model_dump(
         include={"task", "classes", "predicates", "model", "score_kind", "has_background"}

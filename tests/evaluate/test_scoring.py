@@ -5,12 +5,14 @@ import torch
 from sbg.cache_schema import Part
 from sbg.errors import UserError
 from sbg.evaluate import Dlfe, LogitAdjust, Reweight, Uncorrected, score_parts, scoring
+from sbg.evaluate.ranking import Ranker
 from sbg.pairs import Pairs
 from tests.evaluate.generated import (
     Sharpened,
     as_records,
     draw_image,
     draw_images,
+    keep_best,
     make_header,
     probabilities,
 )
@@ -92,6 +94,18 @@ def test_batches_and_parts_do_not_change_a_rank(monkeypatch):
         assert ranks.tolist() == apart.ranks[ranking].tolist() == batched.ranks[ranking].tolist()
 
 
+def test_ranking_stays_on_its_device():
+    """Meta tensors stand in for a GPU's: they have no values to read and do not mix with the CPU's."""
+    header, device = make_header("sgcls"), torch.device("meta")
+    part = Part.join(as_records(header, draw_images(header, 5)))
+    ranker, pairs = Ranker(part, device), Pairs.from_part(part, device)
+    for correction in (Reweight(header, COUNTS), LogitAdjust(header, COUNTS, 1, "zero")):
+        scores = correction.score(pairs)
+        best = ranker.best_pairs(scores)
+        outputs = [*ranker.constrained(scores, *best), *ranker.unconstrained(scores, *best)]
+        assert {each.device for each in (*outputs, *ranker.within_pairs(scores))} == {device}
+
+
 def test_an_image_without_detections_scores_zero_and_counts():
     header = make_header("sgdet")
     found = draw_image(header, 3, boxes=6, detections=12)
@@ -154,16 +168,6 @@ def test_a_vocabulary_of_70000_classes_and_1807_predicates():
     (scores,) = score_parts(header, [Part.join(records)], [Uncorrected(header)], seen_triplets=seen)
     expected = plain_metrics(header, [(each, probabilities(header, each)) for each in records], seen)
     assert dict(scores) == pytest.approx(expected, abs=1e-9)
-
-
-def keep_best(header, image, count):
-    """The image with its best pairs only, and the bound on the others."""
-    (record,) = as_records(header, [image])
-    triplets = probabilities(header, record) * record.object_scores[record.pairs].prod(axis=1, keepdims=True)
-    order = np.argsort(-triplets.max(axis=1), kind="stable")
-    kept = np.sort(order[:count])
-    bounds = triplets[order[count:]].max(axis=0, initial=0)
-    return image | {"pairs": record.pairs[kept], "logits": record.logits[kept], "dropped_bounds": bounds}
 
 
 @pytest.mark.parametrize("score_kind", ["softmax", "sigmoid"])

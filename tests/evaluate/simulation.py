@@ -1,0 +1,53 @@
+"""Test sets drawn from a population whose recalls are known, to see how often intervals hold the truth."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from sbg.evaluate import Scores
+from sbg.evaluate.intervals import Resampling
+from sbg.evaluate.metrics import METRICS
+from sbg.evaluate.tallies import DEPTH, Truth
+
+NAMES = ("R", "mR", "A", "F")
+COMPARISONS = {"biased": (0,), "corrected": (1,), "corrected - biased": (1, 0), "close methods": (2, 1)}
+
+
+def population(predicates):
+    """Long-tailed shares, and (3, P) recalls: of a biased model, a correction and a close rival of that."""
+    shares = np.arange(1, predicates + 1) ** -1.6
+    corrected = 0.65 * shares**0.2
+    rival = corrected * np.random.default_rng(0).uniform(0.9, 1.15, predicates)
+    return shares / shares.sum(), np.array([np.maximum(0.9 * shares**0.8, 0.01), corrected, rival])
+
+
+def draw_results(rng, images, shares, recalls):
+    """Rows of one image tend to be hit together, and so does one row under different methods."""
+    owners = np.repeat(np.arange(images), 1 + rng.poisson(4, images))
+    columns = rng.choice(len(shares), len(owners), p=shares)
+    luck = np.where(rng.random(len(owners)) < 0.4, rng.random(images)[owners], rng.random(len(owners)))
+    rival_luck = np.where(rng.random(len(owners)) < 0.85, luck, rng.random(len(owners)))
+    truth = Truth(tuple(map(str, range(images))), len(shares), owners, columns + 1, owners >= 0, None)
+    hits = np.array([luck, luck, rival_luck]) < recalls[:, columns]
+    return [Scores("method", None, truth, {"graph": np.where(each, 0, DEPTH)}) for each in hits]
+
+
+def coverage(images, predicates, trials):
+    """The percentage of intervals that hold the true value, by comparison and metric.
+
+    A predicate that is absent from a test set counts as 0 in that set's true mR, as it does in mR.
+    """
+    rng, (shares, recalls) = np.random.default_rng(1), population(predicates)
+    covered = defaultdict(list)
+    for _ in range(trials):
+        results = draw_results(rng, images, shares, recalls)
+        resampling = Resampling(results, [(name, 100) for name in NAMES])
+        is_present = results[0].truth.predicate_counts() > 0
+        averages = {"recall": 100 * recalls @ shares, "mean_recall": 100 * recalls @ is_present / predicates}
+        for name in NAMES:
+            true = METRICS[name].blend(*(averages[each] for each in METRICS[name].averages))
+            for label, sides in COMPARISONS.items():
+                estimate = resampling.interval if len(sides) == 1 else resampling.difference
+                _, low, high = estimate(*([results[side]] for side in sides), [(name, 100)])
+                covered[label, name].append(low <= true[sides[0]] - true[list(sides[1:])].sum() <= high)
+    return {key: 100 * np.mean(values) for key, values in covered.items()}
