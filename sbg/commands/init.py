@@ -28,6 +28,7 @@ from sbg.commands.options import DEFAULT_CONFIG, FILE, FOLDER, TASK, cache_optio
 @click.option("--preset", type=click.Choice(["small", "paper"]), help="[default: small]")
 @click.option("--checkpoint", type=FILE, help="A Scene-Graph-Benchmark checkpoint, or --detector's weights.")
 @click.option("--model-config", type=FILE, help="The YAML config of the checkpoint, or of detectron2.")
+@click.option("--dictionary", type=FILE, help="The checkpoint's names, checked against the data set's.")
 @config_option
 @cache_option
 @click.option("--force", is_flag=True, help="Replace the settings file and its saved split.")

@@ -1,6 +1,7 @@
 """JSON files read into typed records, so that a flaw is reported with its place in the file."""
 
 import json
+import re
 import reprlib
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,10 +22,15 @@ def _with_slashes(value: Any) -> Any:
     return value.replace("\\", "/") if isinstance(value, str) else _as_text(value)
 
 
+def _on_one_line(value: Any) -> Any:
+    """Line breaks, padding NULs and terminal codes in a name are accidents of its export."""
+    return re.sub(r"[\x00-\x20\x7f-\x9f]+", " ", value) if isinstance(value, str) else _as_text(value)
+
+
 _FILLED = StringConstraints(strip_whitespace=True, min_length=1)
 
-Text = Annotated[str, _FILLED, BeforeValidator(_as_text)]
-"""An id or a name."""
+Id = Annotated[str, _FILLED, BeforeValidator(_as_text)]
+Name = Annotated[str, _FILLED, BeforeValidator(_on_one_line)]
 FileName = Annotated[str, _FILLED, BeforeValidator(_with_slashes)]
 Index = Annotated[int, Field(gt=-(2**31), lt=2**31)]
 Side = Annotated[int, Field(gt=0)]
@@ -41,12 +47,7 @@ def read_json(path: Path, schema: Any) -> Any:
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: cut short or not JSON ({error}); copy or export it again") from None
-    return validate(path, contents, schema)
-
-
-def validate(path: Path, contents: Any, schema: Any) -> Any:
-    """`contents`, which came from `path`, as `schema`."""
+        raise UserError(f"{path}: cut short or not JSON ({error}); mend it or copy it again") from None
     try:
         return TypeAdapter(schema).validate_python(contents)
     except ValidationError as error:

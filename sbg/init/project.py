@@ -1,8 +1,10 @@
 """Writing the settings of a new project, once its data is seen to be usable."""
 
+import json
+from itertools import zip_longest
 from pathlib import Path
 
-from sbg.datasets import Dataset, check_pictures, load_dataset
+from sbg.datasets import Dataset, check_pictures, load_dataset, read_dictionary
 from sbg.datasets.formats import recognise
 from sbg.datasets.public_names import survives_flipping
 from sbg.datasets.splits import split_file_text
@@ -24,6 +26,7 @@ def init_project(
     preset: str | None = None,
     checkpoint: Path | None = None,
     model_config: Path | None = None,
+    dictionary: Path | None = None,
     cache: str | None = None,
     force: bool = False,
 ) -> tuple[Settings, Dataset]:
@@ -70,8 +73,22 @@ def init_project(
             scene for scenes in dataset.splits.values() for scene in scenes if len(scene.relations)
         )
 
+    files = {}
     if dataset.seeded_splits:
-        settings = settings.override("data", splits=_save_splits(dataset, config, force))
+        saved = config.with_name(f"{config.stem}-splits.json")
+        files[saved] = split_file_text(dataset.splits)
+        settings = settings.override("data", splits=saved)
+    if dictionary:
+        _check_dictionary(dictionary, dataset)
+        settings = settings.override("model", dictionary=_anchored(dictionary))
+    elif settings.model.checkpoint:
+        # A checkpoint holds no names, and `sbg predict` must do without the data set.
+        saved = config.with_name(f"{config.stem}-names.json")
+        files[saved] = json.dumps(
+            {"ind_to_classes": dataset.classes, "ind_to_predicates": dataset.predicates}
+        )
+        settings = settings.override("model", dictionary=saved)
+    _write_files(files, force)
     save_settings(settings, config)
     return settings, dataset
 
@@ -137,11 +154,20 @@ def _with_benchmark_checkpoint(
     )
 
 
-def _save_splits(dataset: Dataset, config: Path, force: bool) -> Path:
-    path = config.with_name(f"{config.stem}-splits.json")
-    contents = split_file_text(dataset.splits).encode()
-    if path.exists() and path.read_bytes() != contents and not force:
-        raise UserError(f"{path}: it holds another split; use it with --splits, or replace it with --force")
-    with replacing(path) as scratch:
-        scratch.write_bytes(contents)
-    return path
+def _check_dictionary(path: Path, dataset: Dataset) -> None:
+    for listed, own in zip(read_dictionary(path), (dataset.classes, dataset.predicates), strict=True):
+        for index, (theirs, ours) in enumerate(zip_longest(listed, own)):
+            if theirs != ours:
+                raise UserError(
+                    f"{path}: its name {index} is {theirs!r} where the data set has {ours!r}; "
+                    "use the data set that the checkpoint was trained on"
+                )
+
+
+def _write_files(files: dict[Path, str], force: bool) -> None:
+    for path, text in files.items():
+        if path.exists() and path.read_bytes() != text.encode() and not force:
+            raise UserError(f"{path}: it exists with other contents; move it, or replace it with --force")
+    for path, text in files.items():
+        with replacing(path) as scratch:
+            scratch.write_bytes(text.encode())

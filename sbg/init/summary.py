@@ -41,7 +41,7 @@ def _long_tail(dataset: Dataset) -> list[str]:
     order = [index for index in np.argsort(-counts, kind="stable") if counts[index]]
     hidden = order[_HEAD:-_TAIL] if len(order) > _HEAD + _TAIL + 1 else []
     shown = order[:_HEAD] + order[-_TAIL:] if hidden else order
-    names = [_printable(dataset.predicates[index]) for index in shown]
+    names = [dataset.predicates[index] for index in shown]
     width = min(max(map(cell_len, names)), _NAME_WIDTH)
     rows = [
         f"  {set_cell_size(name, width)} {count:>8,} {count / len(labels):>6.1%}  "
@@ -54,8 +54,3 @@ def _long_tail(dataset: Dataset) -> list[str]:
         listed = ", ".join(absent[:_TAIL]) + (", ..." if len(absent) > _TAIL else "")
         rows.append(f"  {len(absent):,} without a training relation: {listed}")
     return ["Training relations by predicate", *(row.rstrip() for row in rows)]
-
-
-def _printable(name: str) -> str:
-    """A name that holds control characters is shown escaped, so that it cannot steer the terminal."""
-    return name if name.isprintable() else repr(name)

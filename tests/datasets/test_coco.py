@@ -68,7 +68,7 @@ def test_any_ids_give_the_same_data(file, rewrite):
         lambda c: c.update(rel_categories=["__background__", *PREDICATES]),
         lambda c: c["annotations"][0].update(image_id="0", bbox=["0", "2.0", 20, 28]),
         lambda c: c["annotations"][0].update(bbox=[20, 30, -20, -28]),
-        lambda c: c["categories"][0].update(name=" window "),
+        lambda c: c["categories"][0].update(name=" window\r\n\0"),
     ],
 )
 def test_other_spellings_give_the_same_data(file, change):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
-from sbg.datasets.records import Box, FileName, Side, Text, read_json
+from sbg.datasets.records import Box, FileName, Id, Name, Side, read_json
 from sbg.datasets.scene import BACKGROUND, Scene
 from sbg.datasets.source import Annotations, SceneBuilder, Source, corners
 from sbg.datasets.vocabulary import Vocabulary, with_background
@@ -33,13 +33,13 @@ def _number_bare_names(entries: Any) -> Any:
 
 @dataclass(slots=True)
 class _Category:
-    id: Text
-    name: Text
+    id: Id
+    name: Name
 
 
 @dataclass(slots=True)
 class _Image:
-    id: Text
+    id: Id
     file_name: FileName
     width: Side
     height: Side
@@ -47,18 +47,18 @@ class _Image:
 
 @dataclass(slots=True)
 class _Object:
-    id: Text
-    image_id: Text
-    category_id: Text
+    id: Id
+    image_id: Id
+    category_id: Id
     bbox: Box
 
 
 @dataclass(slots=True)
 class _Relation:
-    image_id: Text
-    subject_id: Text
-    object_id: Text
-    predicate_id: Text
+    image_id: Id
+    subject_id: Id
+    object_id: Id
+    predicate_id: Id
 
 
 @dataclass

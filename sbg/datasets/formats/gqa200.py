@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbg.datasets.records import Box, FileName, Index, Side, Text, read_json
+from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
 from sbg.datasets.scene import Scene
 from sbg.datasets.source import Annotations, SceneBuilder, Source
 from sbg.datasets.vocabulary import with_background
@@ -15,8 +15,8 @@ _SKIPPED_POSITION, _SKIPPED_NAME = 5579, "2315749.jpg"
 
 @dataclass
 class _Names:
-    ind_to_classes: list[Text]
-    ind_to_predicates: list[Text]
+    ind_to_classes: list[Name]
+    ind_to_predicates: list[Name]
 
 
 @dataclass

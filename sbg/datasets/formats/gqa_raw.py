@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from sbg.datasets.public_names import GQA_CLASSES, GQA_PREDICATES
-from sbg.datasets.records import Coordinate, Side, Text, read_json
+from sbg.datasets.records import Coordinate, Id, Name, Side, read_json
 from sbg.datasets.scene import BACKGROUND, Scene
 from sbg.datasets.source import Annotations, SceneBuilder, Source, corners
 from sbg.errors import UserError
@@ -15,13 +15,13 @@ _PREDICATE_INDICES = {name: index for index, name in enumerate(GQA_PREDICATES, s
 
 @dataclass(slots=True)
 class _Relation:
-    name: Text
-    object: Text
+    name: Name
+    object: Id
 
 
 @dataclass(slots=True)
 class _Object:
-    name: Text
+    name: Name
     x: Coordinate
     y: Coordinate
     w: Coordinate
@@ -45,7 +45,7 @@ def read(source: Source) -> Annotations:
     scenes = [
         _scene(source, SceneBuilder(path, classes, predicates), image_id, image, repairs)
         for path in paths
-        for image_id, image in read_json(path, dict[Text, _Image]).items()
+        for image_id, image in read_json(path, dict[Id, _Image]).items()
     ]
     return Annotations(classes, predicates, {"train": scenes}, repairs)
 

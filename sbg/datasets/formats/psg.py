@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sbg.datasets.records import Box, FileName, Index, Side, Text, read_json
+from sbg.datasets.records import Box, FileName, Id, Index, Name, Side, read_json
 from sbg.datasets.scene import Scene
 from sbg.datasets.source import Annotations, SceneBuilder, Source
 from sbg.datasets.vocabulary import with_background
@@ -16,7 +16,7 @@ class _Object:
 
 @dataclass
 class _Image:
-    image_id: Text
+    image_id: Id
     file_name: FileName
     width: Side
     height: Side
@@ -27,10 +27,10 @@ class _Image:
 @dataclass
 class _File:
     data: list[_Image]
-    thing_classes: list[Text]
-    stuff_classes: list[Text]
-    predicate_classes: list[Text]
-    test_image_ids: set[Text] = field(default_factory=set)
+    thing_classes: list[Name]
+    stuff_classes: list[Name]
+    predicate_classes: list[Name]
+    test_image_ids: set[Id] = field(default_factory=set)
 
 
 def read(source: Source) -> Annotations:

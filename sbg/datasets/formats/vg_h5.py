@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sbg.datasets.pictures import PICTURE_SUFFIXES
-from sbg.datasets.records import FileName, Side, Text, read_json
+from sbg.datasets.records import FileName, Id, Name, Side, read_json
 from sbg.datasets.scene import SPLITS, Scene
 from sbg.datasets.source import Annotations, SceneBuilder, Source
 from sbg.datasets.vocabulary import Vocabulary
@@ -22,13 +22,13 @@ _PICTURE_FOLDERS = ("VG_100K", "VG_100K_2", "../VG_100K", "../VG_100K_2")
 
 @dataclass
 class _Dictionary:
-    label_to_idx: dict[Text, Text]
-    predicate_to_idx: dict[Text, Text]
+    label_to_idx: dict[Name, Id]
+    predicate_to_idx: dict[Name, Id]
 
 
 @dataclass
 class _Image:
-    image_id: Text
+    image_id: Id
     width: Side
     height: Side
     image_name: FileName | None = None

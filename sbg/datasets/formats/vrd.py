@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sbg.datasets.pictures import picture_size
-from sbg.datasets.records import Box, FileName, Index, Side, Text, read_json
+from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
 from sbg.datasets.scene import Scene
 from sbg.datasets.source import Annotations, SceneBuilder, Source
 from sbg.datasets.vocabulary import Kind, with_background
@@ -45,7 +45,7 @@ def read(source: Source) -> Annotations:
 
 def _read_names(source: Source, kind: Kind, file_name: str) -> tuple[str, ...]:
     path = source.require(f"the list of {kind}", file_name)
-    return with_background(path, kind, read_json(path, list[Text]))
+    return with_background(path, kind, read_json(path, list[Name]))
 
 
 def _read_split(source: Source, split: str, builder: SceneBuilder) -> list[Scene]:

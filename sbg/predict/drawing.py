@@ -1,0 +1,184 @@
+"""A picture with its boxes, beside its graph before and after the correction. Lengths are in points."""
+
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.patches import FancyBboxPatch, Rectangle
+from matplotlib.transforms import Bbox
+from PIL import Image
+
+from sbg.predict.canvas import CHANGED, DPI, GREY, INK, plain_text, save, shortened
+from sbg.predict.graph import Relation, SceneGraph
+
+MOST_RELATIONS = 10
+_WEAKEST_SHARE = 0.2
+_SURE_OBJECT_SCORE = 0.5
+_MOST_OBJECTS = 10
+
+_MARGIN, _COLUMN_GAP, _HEADING = 16, 30, 44
+_PICTURE_SIDE = 400
+_ROW, _NODE_HEIGHT, _TAG_HEIGHT = 36, 22, 14
+# Dark enough for white text, and none of them near the orange of a changed predicate.
+_COLOURS = (
+    *("#1f6fc5", "#1b8a4b", "#8e44ad", "#c2185b", "#00838f"),
+    *("#6d4c41", "#3f3fb0", "#6b7a12", "#455a64", "#b3261e"),
+)
+
+
+def draw_graph(picture: Image.Image, graph: SceneGraph, path: Path | str, top: int | None = None) -> None:
+    """Draw `graph` beside its RGB `picture` into `path`, whose suffix gives the format.
+
+    With a generator the same pairs are drawn twice, and the predicates that it changed are orange.
+    """
+    relations = relations_to_draw(graph, top)
+    colours = dict(zip(_objects_to_draw(graph, relations), cycle(_COLOURS), strict=False))
+    names = {row: shortened(graph.object_name(row)) for row in colours}
+    before = [shortened(graph.predicates[relation.uncorrected_predicate]) for relation in relations]
+    after = [shortened(graph.predicates[relation.predicate]) for relation in relations]
+    changed = [relation.predicate != relation.uncorrected_predicate for relation in relations]
+    model = shortened(graph.model)
+    panels = [_Panel("Before" if graph.method else "Scene graph", model, before, [False] * len(before))]
+    if graph.method:
+        panels.append(_Panel("After", f"{model} + {graph.method}, {sum(changed)} changed", after, changed))
+
+    with plain_text([model, *names.values(), *before, *after]):
+        diagram = _Diagram(relations, names, colours, panels)
+        scale = _PICTURE_SIDE / max(picture.size)
+        left = _MARGIN + picture.width * scale + _COLUMN_GAP
+        width = left + len(panels) * (diagram.width + _COLUMN_GAP) - _COLUMN_GAP + _MARGIN
+        height = 2 * _MARGIN + max(picture.height * scale, _HEADING + _ROW * max(len(relations), 1))
+        figure = Figure(figsize=(width / 72, height / 72))
+        axes = figure.add_axes((0, 0, 1, 1))
+        _draw_picture(axes, picture, scale)
+        _draw_boxes(axes, graph, scale, picture.width * scale, names, colours)
+        for position, panel in enumerate(panels):
+            diagram.draw(axes, panel, left + position * (diagram.width + _COLUMN_GAP))
+        axes.set(xlim=(0, width), ylim=(height, 0))
+        axes.set_axis_off()
+        save(figure, Path(path))
+
+
+def relations_to_draw(graph: SceneGraph, top: int | None = None) -> list[Relation]:
+    """Those of the `top` relations that the model believes in, with each subject's together.
+
+    Most pairs are unrelated, and a ranking names a predicate for them all the same.
+    """
+    relations = graph.relations(top)
+    floor = _WEAKEST_SHARE * max((relation.uncorrected_score for relation in relations), default=0)
+    relations = [relation for relation in relations if relation.uncorrected_score >= floor][:MOST_RELATIONS]
+    subjects = [relation.subject for relation in relations]
+    return sorted(relations, key=lambda relation: subjects.index(relation.subject))
+
+
+def _objects_to_draw(graph: SceneGraph, relations: list[Relation]) -> list[int]:
+    related = dict.fromkeys(row for relation in relations for row in (relation.subject, relation.object))
+    others = [
+        row
+        for row, score in enumerate(graph.object_scores)
+        if score >= _SURE_OBJECT_SCORE and row not in related
+    ]
+    return [*related, *others[: max(0, _MOST_OBJECTS - len(related))]]
+
+
+def _draw_picture(axes: Axes, picture: Image.Image, scale: float) -> None:
+    width, height = picture.width * scale, picture.height * scale
+    pixels = (max(1, round(width * DPI / 72)), max(1, round(height * DPI / 72)))
+    shown = picture.resize(pixels, Image.Resampling.LANCZOS, reducing_gap=3)
+    axes.imshow(shown, extent=(_MARGIN, _MARGIN + width, _MARGIN + height, _MARGIN), aspect="auto")
+
+
+def _draw_boxes(
+    axes: Axes,
+    graph: SceneGraph,
+    scale: float,
+    picture_width: float,
+    names: dict[int, str],
+    colours: dict[int, str],
+) -> None:
+    boxes = {row: Bbox.from_extents(*graph.boxes[row].clip(0) * scale + _MARGIN) for row in names}
+    tags: list[Bbox] = []
+    for row, box in boxes.items():
+        for colour, line_width in (("white", 3.2), (colours[row], 1.8)):
+            axes.add_patch(
+                Rectangle((box.x0, box.y0), *box.size, fill=False, color=colour, linewidth=line_width)
+            )
+        tag = _place_tag(box, _text_width(names[row], 9) + 8, tags, list(boxes.values()), picture_width)
+        tags.append(tag)
+        axes.add_patch(Rectangle((tag.x0, tag.y0), *tag.size, color=colours[row], linewidth=0, zorder=3))
+        axes.text(tag.x0 + 4, tag.y1 - 4, names[row], color="white", size=9, zorder=4)
+
+
+def _place_tag(box: Bbox, width: float, tags: list[Bbox], boxes: list[Bbox], picture_width: float) -> Bbox:
+    """The place along `box` that hides no other tag, and as little of the objects as it can."""
+
+    def hidden(tag: Bbox, others: list[Bbox]) -> float:
+        overlaps = ((Bbox.intersection(tag, other), other) for other in others)
+        return sum(
+            part.size.prod() / max(other.size.prod(), 1) for part, other in overlaps if part is not None
+        )
+
+    lefts = [max(1, min(x, _MARGIN + picture_width - width)) for x in (box.x0 - 1, box.x1 + 1 - width)]
+    tops = (box.y0 - _TAG_HEIGHT, box.y1, box.y0, box.y1 - _TAG_HEIGHT)
+    places = (Bbox.from_bounds(left, top, width, _TAG_HEIGHT) for left in lefts for top in tops)
+    return min(places, key=lambda tag: (round(hidden(tag, tags), 2), round(hidden(tag, boxes), 2)))
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    subtitle: str
+    predicates: list[str]
+    changed: list[bool]
+
+
+class _Diagram:
+    """A row for each relation: a subject's node, arrows that branch from it, and each object's node."""
+
+    def __init__(
+        self, relations: list[Relation], names: dict[int, str], colours: dict[int, str], panels: list[_Panel]
+    ) -> None:
+        self.relations, self.names, self.colours = relations, names, colours
+        self.subject_width = max((_text_width(names[each.subject]) for each in relations), default=0) + 16
+        self.object_width = max((_text_width(names[each.object]) for each in relations), default=0) + 16
+        predicates = (name for panel in panels for name in panel.predicates)
+        self.arrow_width = max((_text_width(name, weight="bold") for name in predicates), default=60) + 34
+        subtitles = (_text_width(panel.subtitle, 9) for panel in panels)
+        self.width = max(self.subject_width + self.arrow_width + self.object_width, *subtitles)
+
+    def draw(self, axes: Axes, panel: _Panel, left: float) -> None:
+        axes.text(left, _MARGIN + 12, panel.title, color=INK, size=13, weight="bold")
+        axes.text(left, _MARGIN + 27, panel.subtitle, color="#5c6169", size=9)
+        axes.plot([left, left + self.width], [_MARGIN + 35] * 2, color="#d5d8dd", linewidth=0.8)
+        if not self.relations:
+            axes.text(left, _MARGIN + _HEADING + 16, "No relation", color=GREY)
+        start = left + self.subject_width
+        fork, end = start + 10, start + self.arrow_width
+        subject_heights: dict[int, float] = {}
+        for position, relation in enumerate(self.relations):
+            y = _MARGIN + _HEADING + _ROW * (position + 0.5)
+            if subject_heights.setdefault(relation.subject, y) == y:
+                self._draw_node(axes, relation.subject, left, y, self.subject_width)
+            self._draw_node(axes, relation.object, end, y, self.object_width)
+            root = subject_heights[relation.subject]
+            is_changed = panel.changed[position]
+            colour = CHANGED if is_changed else GREY
+            axes.plot([start, fork, fork], [root, root, y], color=GREY, linewidth=1.2, zorder=1)
+            axes.plot([fork, end - 6], [y, y], color=colour, linewidth=1.2)
+            axes.fill([end - 8, end - 1, end - 8], [y - 3.5, y, y + 3.5], color=colour, linewidth=0)
+            look = {"color": CHANGED, "weight": "bold"} if is_changed else {"color": INK}
+            axes.text((fork + end) / 2 - 3, y - 5, panel.predicates[position], look, ha="center")
+
+    def _draw_node(self, axes: Axes, row: int, x: float, y: float, width: float) -> None:
+        corner, shape = (x, y - _NODE_HEIGHT / 2), "round,pad=0,rounding_size=6"
+        axes.add_patch(FancyBboxPatch(corner, width, _NODE_HEIGHT, shape, color=self.colours[row], zorder=2))
+        axes.text(x + width / 2, y + 4, self.names[row], color="white", ha="center")
+
+
+def _text_width(text: str, size: float = 11, weight: str = "normal") -> float:
+    font = FontProperties(size=size, weight=weight)
+    return RendererAgg(1, 1, DPI).get_text_width_height_descent(text, font, ismath=False)[0] * 72 / DPI

@@ -1,0 +1,114 @@
+"""From picture files and folders to a JSON graph and a drawing for each."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from sbg.console import progress
+from sbg.datasets.pictures import PICTURE_SUFFIXES, read_upright_picture
+from sbg.errors import UserError
+from sbg.files import replacing
+from sbg.predict.drawing import draw_graph
+from sbg.predict.given_boxes import BoxesFile
+from sbg.predict.graph import SceneGraph
+from sbg.predict.pair_plot import draw_pair
+from sbg.predict.predictor import Predictor
+
+_GRAPH_SUFFIX, _PAIR_SUFFIX = ".graph.png", ".pair.png"
+# Pictures that cannot be read here. They are picked up to be named, not passed over in silence.
+_OTHER_SUFFIXES = frozenset({".avif", ".heic", ".heif", ".jxl"})
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one picture: its graph and the files written, or the line that says why not."""
+
+    picture: Path
+    graph: SceneGraph | None = None
+    written: tuple[Path, ...] = ()
+    problem: str | None = None
+
+
+def predict_files(
+    predictor: Predictor,
+    paths: Iterable[Path],
+    out: Path,
+    boxes: BoxesFile | None = None,
+    top: int = 20,
+    pair: tuple[int, int] | None = None,
+) -> Iterator[Outcome]:
+    """Write `<stem>.json` and `<stem>.graph.png` into `out` for each picture of `paths`, files or folders.
+
+    A picture that fails does not stop the rest. A file in `out` is replaced only if it came from the
+    same picture; otherwise the stem gets a number.
+    """
+    pictures = list_pictures(paths)
+    labels = boxes.labels(predictor.model.classes) if boxes and predictor.takes_labels else {}
+    predictor.check_inputs(has_boxes=boxes is not None, has_labels=boxes is not None and boxes.has_labels)
+    out.mkdir(parents=True, exist_ok=True)
+    for path in progress(pictures, "Predicting"):
+        try:
+            picture = read_upright_picture(path)
+            if boxes:
+                key = boxes.key_of(path)
+                graph = predictor.graph(picture, boxes.boxes(key, picture.size), labels.get(key))
+            else:
+                graph = predictor.graph(picture)
+        except UserError as error:
+            yield Outcome(path, problem=str(error))
+            continue
+        origin = Path(os.path.relpath(path.resolve(), out.resolve())).as_posix()
+        stem = _free_stem(out, path.stem, origin)
+        written = [out / f"{stem}.json", out / f"{stem}{_GRAPH_SUFFIX}"]
+        contents = {"picture": origin, "width": picture.width, "height": picture.height} | graph.as_json(top)
+        with replacing(written[0]) as scratch:
+            scratch.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+        draw_graph(picture, graph, written[1], top)
+        problem = None
+        if pair:
+            try:
+                draw_pair(graph, pair, out / f"{stem}{_PAIR_SUFFIX}")
+                written.append(out / f"{stem}{_PAIR_SUFFIX}")
+            except UserError as error:
+                problem = f"{path}: {error}"
+        yield Outcome(path, graph, tuple(written), problem)
+
+
+def list_pictures(paths: Iterable[Path]) -> list[Path]:
+    """Each file of `paths` and each picture under its folders, once, without sbg's own drawings."""
+    pictures: dict[Path, Path] = {}
+    for path in paths:
+        found = (
+            [file for file in sorted(path.rglob("*")) if _is_picture(file, path)] if path.is_dir() else [path]
+        )
+        if not found:
+            raise UserError(f"{path}: no pictures in this folder; name one with JPEG, PNG or WebP files")
+        for file in found:
+            pictures.setdefault(file.resolve(), file)
+    return list(pictures.values())
+
+
+def _is_picture(path: Path, folder: Path) -> bool:
+    is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+    is_drawing = path.name.endswith((_GRAPH_SUFFIX, _PAIR_SUFFIX))
+    return path.suffix.lower() in PICTURE_SUFFIXES | _OTHER_SUFFIXES and not (
+        is_hidden or is_drawing or path.is_dir()
+    )
+
+
+def _free_stem(out: Path, stem: str, origin: str) -> str:
+    candidates = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in candidates if _is_free(out / f"{name}.json", origin))
+
+
+def _is_free(path: Path, origin: str) -> bool:
+    try:
+        contents = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return True
+    except ValueError:
+        return False
+    return isinstance(contents, dict) and contents.get("picture") == origin

@@ -1,0 +1,63 @@
+"""One pair's predicate scores before and after the correction, and the bias between them."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from sbg.errors import UserError
+from sbg.predict.canvas import CHANGED, GREY, INK, plain_text, save, shortened
+from sbg.predict.graph import SceneGraph
+
+_MOST_PREDICATES = 12
+_BIAS_COLOUR = "#1f6fc5"
+
+
+def draw_pair(graph: SceneGraph, pair: tuple[int, int], path: Path | str) -> None:
+    """Plot the likeliest predicates of `pair`, a subject's and an object's row, into `path`."""
+    rows = np.flatnonzero((graph.pairs == pair).all(axis=1))
+    if not len(rows):
+        raise UserError(
+            f"no pair {pair[0]} {pair[1]} among its {len(graph.boxes)} objects; "
+            "give --pair the subject and object of a relation in the JSON"
+        )
+    before, after = _shares(graph.uncorrected[rows[0]]), _shares(graph.corrected[rows[0]])
+    shown = np.argsort(-np.maximum(before, after))[:_MOST_PREDICATES]
+    shown = shown[np.argsort(-before[shown], kind="stable")]
+    names = [shortened(graph.predicates[column + 1]) for column in shown]
+    before, after = before[shown], after[shown]
+    verdict = names[0] + (f" → {names[after.argmax()]}" if after.argmax() else "")
+    title = f"{shortened(graph.object_name(pair[0]))}, {shortened(graph.object_name(pair[1]))}: {verdict}"
+
+    with plain_text([title, graph.model, *names]):
+        figure = Figure(figsize=(9, 1.7 + 0.34 * len(shown)), layout="constrained")
+        panels = figure.subplots(1, 2 if graph.method else 1, sharey=True, squeeze=False)[0]
+        places = np.arange(len(shown))
+        if graph.method:
+            bars = [
+                panels[0].barh(places + offset, 100 * shares, height=0.38, color=colour)
+                for offset, shares, colour in ((-0.19, before, GREY), (0.19, after, CHANGED))
+            ]
+            figure.legend(
+                bars, ["before", f"after {graph.method}"], loc="outside lower left", ncols=2, frameon=False
+            )
+            panels[1].barh(places, np.log(after) - np.log(before), height=0.6, color=_BIAS_COLOUR)
+            panels[1].axvline(0, color=INK, linewidth=0.8)
+            panels[1].set_xlabel("Bias: log of after over before")
+        else:
+            panels[0].barh(places, 100 * before, height=0.6, color=GREY)
+        panels[0].set(xlabel="Share of the pair's scores (%)", ylim=(len(shown) - 0.4, -0.6))
+        panels[0].set_yticks(places, names)
+        for panel in panels:
+            panel.spines[["top", "right", "left"]].set_visible(False)
+            panel.tick_params(left=False)
+            panel.set_axisbelow(True)
+            panel.grid(axis="x", color="#e6e6e6")
+        figure.suptitle(title, weight="bold", color=INK)
+        save(figure, Path(path))
+
+
+def _shares(scores: NDArray[np.float32]) -> NDArray[np.float64]:
+    floored = scores.astype(np.float64).clip(np.finfo(np.float32).tiny)
+    return floored / floored.sum()

@@ -1,0 +1,156 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from sbg.datasets import fingerprint, load_dataset, read_dictionary
+from sbg.settings import load_settings
+from tests.datasets.writers import (
+    all_scenes,
+    coco_contents,
+    edit_json,
+    some_graphs,
+    write_json,
+    write_pictures,
+)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The working folder, with an unsplit data set in `my data`."""
+    folder = tmp_path / "project"
+    write_json(folder / "my data/annotations.json", coco_contents(some_graphs(20)))
+    write_pictures(folder / "my data", some_graphs(20))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def checkpoint(project, shared):
+    """A checkpoint for SGCls beside its config, and a data set with its 20 classes and 10 predicates."""
+
+    def widen(contents):
+        contents["categories"] = [{"id": key, "name": f"class {key}"} for key in range(1, 21)]
+        contents["rel_categories"] = [f"predicate {key}" for key in range(1, 11)]
+
+    edit_json(project / "my data/annotations.json", widen)
+    golden = shared / "reference/checkpoints"
+    task = "  ROI_RELATION_HEAD:\n    USE_GT_BOX: true\n    USE_GT_OBJECT_LABEL: false\n"
+    (project / "config.yml").write_text(
+        (golden / "vctree.yaml").read_text().replace("  ROI_RELATION_HEAD:\n", task)
+    )
+    return shutil.copy(golden / "vctree.pth", project / "model_final.pth")
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_summary_the_settings_and_the_saved_split(project, sbg):
+    data = files(project / "my data")
+    printed = " ".join(sbg("init", "my data").split())
+    assert "(coco): 4 classes, 3 predicates train 12 images 24 relations" in printed
+    assert "by predicate on 16 66.7% ###" in printed
+    settings = load_settings()
+    assert (settings.model.preset, settings.data.flip) == ("small", False)
+    assert settings.cache == str(project / "cache.zarr")
+    assert [len(names) for names in json.loads(settings.data.splits.read_bytes()).values()] == [12, 2, 6]
+    assert files(project / "my data") == data
+
+
+def test_a_project_can_be_moved(project, sbg):
+    sbg("init", "my data")
+    before = fingerprint(all_scenes(load_dataset(load_settings().data)))
+    moved = project.rename(project.with_name("moved here"))
+    scenes = all_scenes(load_dataset(load_settings(moved / "sbg.toml").data))
+    assert fingerprint(scenes) == before
+    assert all(scene.picture.is_file() for scene in scenes)
+
+
+def test_configs_live_side_by_side(project, sbg):
+    sbg("init", "my data")
+    assert "sbg train-detector --config b.toml" in sbg(
+        "init", "my data", "--config", "b.toml", "--task", "sgdet"
+    )
+    both = load_settings(), load_settings("b.toml")
+    assert len({path for s in both for path in (s.cache, s.results, s.model.weights, s.data.splits)}) == 8
+
+
+@pytest.mark.parametrize("name", ["sbg.toml", "sbg-splits.json"])
+def test_nothing_is_replaced_unasked(project, sbg, refused, name):
+    (project / name).write_text("mine")
+    before = files(project)
+    assert "--force" in refused("init", "my data")
+    assert files(project) == before
+    sbg("init", "my data", "--force")
+    assert (project / name).read_text() != "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "no such data set"),
+        (["my data/100.jpg"], "no annotations in a known format"),
+        (["my data", "--images", "nowhere"], "no such folder of pictures"),
+        (["my data", "--images", "."], "is missing (20 of 20 are)"),
+        (["my data", "--splits", "nowhere.json"], "nowhere.json: no such file"),
+        (["my data", "--detector", "none", "--task", "sgdet"], "sees no pixels"),
+        (["my data", "--detector", "maskrcnn-benchmark"], "--checkpoint"),
+        (["my data", "--checkpoint", "nowhere.pth"], "nowhere.pth: no such file"),
+    ],
+)
+def test_a_mistake_leaves_nothing_behind(project, refused, arguments, message):
+    before = files(project)
+    assert message in refused("init", *arguments)
+    assert files(project) == before
+
+
+def test_data_without_pictures_is_told_to_do_without_a_detector(project, shared, sbg, refused):
+    assert "--detector none" in refused("init", shared / "data/vg-h5-indoor")
+    assert "151  repeated relations" in sbg("init", shared / "data/vg-h5-indoor", "--detector", "none")
+
+
+def test_a_public_vocabulary_is_flipped(project, shared, sbg):
+    sbg("init", shared / "data/gqa-raw", "--detector", "none")
+    assert load_settings().data.flip
+
+
+def test_a_dictionary_alone_is_told_what_it_lacks(project, shared, refused):
+    assert "put VG-SGG.h5, image_data.json" in refused("init", shared / "data/vg150")
+
+
+def test_a_checkpoint_gives_the_model_and_the_task(checkpoint, sbg):
+    assert "train-sgg" not in sbg("init", "my data", "--checkpoint", checkpoint)
+    settings = load_settings()
+    assert (settings.detector.kind, settings.model.name, settings.model.task) == (
+        "maskrcnn-benchmark",
+        "vctree",
+        "sgcls",
+    )
+    assert read_dictionary(settings.model.dictionary)[1][10] == "predicate 10"
+
+
+def test_what_conflicts_with_a_checkpoint_is_refused(checkpoint, shared, refused):
+    start = "init", "my data", "--checkpoint", checkpoint
+    assert "trained for sgcls, not sgdet" in refused(*start, "--task", "sgdet")
+    assert "holds a vctree model, not motif" in refused(*start, "--model", "motif")
+    dictionary = shared / "data/vg150/VG-SGG-dicts-with-attri.json"
+    assert "'airplane' where the data set has 'class 1'" in refused(*start, "--dictionary", dictionary)
+    other = shared / "data/vg-h5-indoor"
+    assert "20 classes and the data set has 22" in refused("init", other, "--checkpoint", checkpoint)
+
+
+def test_a_detector_only_checkpoint_becomes_the_detectors_weights(checkpoint, sbg):
+    state = torch.load(checkpoint, weights_only=True)["model"]
+    path = checkpoint.with_name("detector.pth")
+    torch.save(
+        {"model": {key: value for key, value in state.items() if "roi_heads.relation" not in key}}, path
+    )
+    sbg("init", "my data", "--checkpoint", path, "--model", "motif", "--task", "sgdet")
+    settings = load_settings()
+    assert (settings.detector.weights, settings.model.checkpoint, settings.model.name) == (
+        path,
+        None,
+        "motif",
+    )

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from matplotlib.colors import to_rgb
+from PIL import Image
+
+from sbg.predict import SceneGraph, draw_graph, draw_pair
+from sbg.predict.canvas import CHANGED
+from sbg.predict.drawing import relations_to_draw
+
+BEFORE = np.array([[0.6, 0.3], [0.01, 0.02], [0.5, 0.1]], np.float32)
+GRAPH = SceneGraph(
+    classes=("__background__", "car", "road"),
+    predicates=("__background__", "on", "parked on"),
+    boxes=np.array([[10, 10, 40, 30], [0, 28, 99, 59], [60, 10, 90, 30]], np.float32),
+    labels=np.array([1, 2, 1]),
+    object_scores=np.ones(3, np.float32),
+    pairs=np.array([[0, 1], [1, 0], [2, 1]]),
+    uncorrected=BEFORE,
+    corrected=BEFORE * [1, 3],
+    model="transformer",
+    method="sbg-balanced",
+)
+
+
+def drawn(graph, path, size=(100, 60)):
+    draw_graph(Image.new("RGB", size, "white"), graph, path)
+    with Image.open(path) as picture:
+        return np.asarray(picture.convert("RGB"))
+
+
+def has_orange(pixels):
+    return (pixels == np.round(255 * np.array(to_rgb(CHANGED)))).all(axis=2).any()
+
+
+def test_only_changed_predicates_are_marked(tmp_path):
+    assert has_orange(drawn(GRAPH, tmp_path / "a.png"))
+    assert not has_orange(drawn(replace(GRAPH, corrected=BEFORE), tmp_path / "b.png"))
+
+
+def test_pairs_that_the_model_takes_for_unrelated_are_not_drawn():
+    assert [
+        (each.subject, each.uncorrected_predicate, each.predicate) for each in relations_to_draw(GRAPH)
+    ] == [
+        (0, 1, 2),
+        (2, 1, 1),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [r"$\broken{$", "_汽车 سيارة 🚗", "long " * 200])
+def test_names_stay_text(tmp_path, name):
+    graph = replace(GRAPH, classes=("", name, "road"), predicates=("", "on", name), model=name)
+    assert drawn(graph, tmp_path / "graph.png").shape[1] < 4000
+    draw_pair(graph, (0, 1), tmp_path / "pair.png")
+    with Image.open(tmp_path / "pair.png") as picture:
+        assert has_orange(np.asarray(picture.convert("RGB")))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5000, 2), (2, 5000)])
+def test_pictures_of_any_shape(tmp_path, size):
+    assert max(drawn(GRAPH, tmp_path / "a.png", size).shape) < 2500
