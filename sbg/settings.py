@@ -78,6 +78,8 @@ class ExtractSettings(Section):
     image_features: bool = False
     pairs: Literal["all", "annotated"] = "all"
     keep_best: PositiveInt | None = None
+    mixed_precision: bool = True
+    """On a GPU, use float16 if a trial on val shows that it moves no metric by more than 0.1 points."""
 
 
 class Settings(Section):

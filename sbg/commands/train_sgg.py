@@ -10,14 +10,14 @@ from sbg.commands.options import config_option, project_settings
 @click.option("--iterations", type=click.IntRange(min=1), help="Training steps.  [default: the preset's]")
 @click.option("--seed", type=click.IntRange(min=0), help="[default: the settings', or 0]")
 @click.option("--rtpb/--no-rtpb", default=None, help="Train against RTPB's resistance bias.")
-@click.option("--overwrite", is_flag=True, help="Train even if the weights exist, and replace them.")
+@click.option("--force", is_flag=True, help="Train even if the weights exist, and replace them.")
 def command(
-    config: Path | None, iterations: int | None, seed: int | None, rtpb: bool | None, overwrite: bool
+    config: Path | None, iterations: int | None, seed: int | None, rtpb: bool | None, force: bool
 ) -> None:
     """Train the relation model that `extract` freezes. A stopped run resumes."""
     from sbg.console import say
     from sbg.train_sgg import train_sgg
 
     settings = project_settings(config).override("train", iterations=iterations, seed=seed, rtpb=rtpb)
-    model = train_sgg(settings, overwrite=overwrite)
+    model = train_sgg(settings, force=force)
     say(f"{settings.model.weights}: {model.name} for {model.task}. Next: sbg extract --split all")

@@ -74,7 +74,7 @@ def load_model(
     if wanted.effect == "TDE":
         raise UserError("model.effect: TDE needs a checkpoint of the causal predictor; set model.checkpoint")
     model = load_weights(wanted.weights)
-    remedy = "run `sbg train-sgg --overwrite`, or set model.weights to another file"
+    remedy = "run `sbg train-sgg --force`, or set model.weights to another file"
     if (model.config.name, model.task) != (wanted.name, wanted.task):
         raise UserError(
             f"{wanted.weights}: holds {model.config.name} for {model.task}, but the settings ask for "

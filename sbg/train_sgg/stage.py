@@ -26,9 +26,7 @@ from sbg.train_sgg.trainer import StepHook, Trainer
 from sbg.train_sgg.validation import validate
 
 
-def train_sgg(
-    settings: Settings, on_step: StepHook | None = None, *, overwrite: bool = False
-) -> SceneGraphModel:
+def train_sgg(settings: Settings, on_step: StepHook | None = None, *, force: bool = False) -> SceneGraphModel:
     """Train the model of `settings`, save it as `settings.model.weights` and return it, frozen.
 
     A run that was stopped resumes, and one that is finished is not repeated. The resolved settings and the
@@ -36,19 +34,17 @@ def train_sgg(
 
     Args:
         on_step: called after each step with the `logits`, `union_features` and `labels` of its sampled pairs.
-        overwrite: replace weights that were trained with other settings or data, rather than refuse.
+        force: replace weights that were trained with other settings or data, rather than refuse.
     """
     _check_settings(settings)
     dataset = load_dataset(settings.require_data())
     with join_world() as world:
-        _train(settings, dataset, world, on_step, overwrite)
+        _train(settings, dataset, world, on_step, force)
         world.wait_for_all()
     return load_weights(settings.model.weights)
 
 
-def _train(
-    settings: Settings, dataset: Dataset, world: World, on_step: StepHook | None, overwrite: bool
-) -> None:
+def _train(settings: Settings, dataset: Dataset, world: World, on_step: StepHook | None, force: bool) -> None:
     path, train = settings.model.weights, dataset.splits["train"]
     counts = Counts.of(train, len(dataset.classes), len(dataset.predicates), settings.model.preset == "paper")
     torch.manual_seed(settings.train.seed)
@@ -56,11 +52,11 @@ def _train(
     recipe = choose_recipe(settings, len(train), reads_maps(model))
     val = _validation_scenes(dataset, recipe)
     record = _describe_run(model, recipe, train, val)
-    if path.exists() and not overwrite:
+    if path.exists() and not force:
         if read_header(path)["training"]["run"] != record["run"]:
             raise UserError(
                 f"{path}: holds a model trained with other settings or data; set model.weights to another "
-                "file, or replace it with `sbg train-sgg --overwrite`"
+                "file, or replace it with `sbg train-sgg --force`"
             )
         if on_step is None:
             note(f"{path} is already trained with these settings.")

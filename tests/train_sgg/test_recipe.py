@@ -1,0 +1,28 @@
+import pytest
+
+from sbg.train_sgg.recipe import choose_recipe
+
+
+def paper_recipe(settings, name):
+    settings = settings.override("model", preset="paper", name=name)
+    return choose_recipe(
+        settings.model_copy(update={"train": type(settings.train)()}), 57_723, reads_maps=True
+    )
+
+
+def test_the_transformer_warms_up_and_cuts_its_rate_at_step_10000(settings):
+    rates = [paper_recipe(settings, "transformer").rate(step, []) for step in (0, 500, 9_999, 10_000, 16_000)]
+    assert rates == pytest.approx([0.0016, 0.016, 0.016, 0.0016, 0])
+
+
+@pytest.mark.parametrize(
+    ("recalls", "rate"),
+    [
+        ([60, 59, 61, 60], 0.12),
+        ([60, 60.05, 60.1], 0.012),
+        ([60, 59, 59, 59, 59, 59], 0.0012),
+        ([60, 59, 59, 59, 59, 59, 59], 0),
+    ],
+)
+def test_motif_cuts_its_rate_on_a_plateau_and_stops_at_the_third_cut(settings, recalls, rate):
+    assert paper_recipe(settings, "motif").rate(20_000, recalls) == pytest.approx(rate)
