@@ -1,3 +1,5 @@
+"""`sbg eval`."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""`sbg table`."""
+
 from pathlib import Path
 
 import click
@@ -7,7 +9,7 @@ from sbg.commands.options import FOLDER
 
 @click.command("table")
 @click.argument("results", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--out", type=FOLDER, default=".", show_default=True, help="Where the table's files go.")
+@click.option("--out", type=FOLDER, default="results", show_default=True, help="Where the table's files go.")
 def command(results: tuple[Path, ...], out: Path) -> None:
     """Join folders that `sbg eval` wrote into one table, as CSV, Markdown and LaTeX."""
     from sbg.console import say

@@ -119,7 +119,7 @@ def interval_grid(results: Results) -> Grid:
             [f"{name}@{k}", *(cell(method, (name, k)) for method in results.methods.values())]
             for name, k in keys
         ]
-        for _, keys in groupby(results.scores[0].keys(), key=lambda key: key[0])
+        for _, keys in groupby(results.keys, key=lambda key: key[0])
     ]
     return Grid(["metric"], {"": list(results.methods)}, blocks)
 

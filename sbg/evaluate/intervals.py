@@ -1,8 +1,8 @@
 """95% intervals for metrics and for paired differences, from random positive weights on the images.
 
 Every image keeps some weight, so no draw loses a rare predicate. Weights alone still see no spread in a
-predicate that has one image or no hit, which docs/metrics.md shows to undercover badly. So residuals are
-scaled to an unbiased variance, and each side of a comparison gets a little of an imagined hit and miss.
+predicate that has one image or no hit, and give intervals that are too narrow. So residuals are scaled to
+an unbiased variance, and each side of a comparison gets a little of an imagined hit and miss.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Resampling:
         self._cells: dict[tuple[Truth, str], _Cells] = {}
         self._columns: dict[tuple[Scores, str, str, int], int] = {}
         self._values: list[float] = []
-        influences = []
+        influences: list[Array] = []
         for scores in results:
             for name, k in keys:
                 metric = METRICS[name]

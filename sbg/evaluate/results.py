@@ -70,6 +70,10 @@ class Results:
         return self.scores[0].family
 
     @property
+    def keys(self) -> list[Key]:
+        return self.scores[0].keys()
+
+    @property
     def dropped_pairs(self) -> bool:
         return self.scores[0].proven_depths is not None
 
@@ -83,7 +87,7 @@ class Results:
 
     @cached_property
     def resampling(self) -> Resampling:
-        return Resampling(self.scores, self.scores[0].keys())
+        return Resampling(self.scores, self.keys)
 
     def metrics(self) -> pd.DataFrame:
         """metrics.csv: a row for each method, seed, metric and K."""
@@ -93,7 +97,7 @@ class Results:
             | dict(zip(_INTERVAL, self.resampling.interval([scores], [(name, k)]), strict=True))
             | self._mark(scores.is_exact(name, k))
             for scores in self.scores
-            for name, k in self.scores[0].keys()  # noqa: SIM118
+            for name, k in self.keys
         )
         return frame.astype({"seed": "Int64"})
 
@@ -110,7 +114,7 @@ class Results:
     def per_predicate(self) -> pd.DataFrame:
         """per_predicate.csv: a row for each method, seed and predicate."""
         counts = {"train_count": self.train_counts, "count": self.truth.predicate_counts()}
-        keys = [(name, k) for name, k in self.scores[0].keys() if name in _BY_PREDICATE]  # noqa: SIM118
+        keys = [(name, k) for name, k in self.keys if name in _BY_PREDICATE]
         frames = [
             pd.DataFrame(
                 self._identity(scores)

@@ -204,7 +204,7 @@ class _TruthLog:
         is_distinct[np.unique(rows, return_index=True)[1]] = True
         is_unseen = np.zeros(len(ends), dtype=bool)
         if self._seen is not None:
-            keys = self._keys(*part.gt_labels[ends].T, predicates)
+            keys = self._keys(part.gt_labels[ends[:, 0]], part.gt_labels[ends[:, 1]], predicates)
             is_unseen = np.searchsorted(self._seen, keys) == np.searchsorted(self._seen, keys, side="right")
         images = (part.images_of("gt_relation") + len(self._image_ids)).astype(np.int32)
         self._columns.append((images, predicates, is_distinct, is_unseen))
