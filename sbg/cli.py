@@ -1,5 +1,7 @@
 """The `sbg` command. Each subcommand parses, calls one function and prints."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -52,3 +54,6 @@ class Commands(click.Group):
 @click.version_option(package_name="sbg")
 def main() -> None:
     """Fine-grained scene graphs: cache a frozen model's outputs once, then train and score corrections."""
+    # A name in another script must not stop a command whose terminal cannot show it.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

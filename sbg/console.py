@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Sized
 from typing import TypeVar
 
 from rich.console import Console
@@ -28,7 +28,7 @@ def note(message: str) -> None:
     stderr.print(message, soft_wrap=True)
 
 
-def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Generator[T, None, None]:
     """Yield `items` and show the time left: a bar on a terminal, a line every half minute in a log."""
     if total is None and isinstance(items, Sized):
         total = len(items)

@@ -1,6 +1,6 @@
 """What a correction sees and what it returns: the contract between stages 2 and 3."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import numpy as np
@@ -63,6 +63,15 @@ class Pairs:
             features=None if part.union_features is None else moved(part.union_features),
             layout=layout,
             image_features=None if part.image_features is None else moved(part.image_features),
+        )
+
+    def select(self, rows: slice | Tensor) -> Self:
+        """Some of the pairs, with all the objects."""
+        return replace(
+            self,
+            logits=self.logits[rows],
+            features=None if self.features is None else self.features[rows],
+            layout=self.layout and replace(self.layout, ends=self.layout.ends[rows]),
         )
 
 

@@ -82,6 +82,12 @@ class Manifest(BaseModel):
     stored_bytes: int
     tables: str | None = None
 
+    def __str__(self) -> str:
+        return (
+            f"{self.images:,} images, {self.relations:,} relations, "
+            f"{self.pairs:,} pairs ({self.coverage}), {self.stored_bytes / 1e6:,.1f} MB"
+        )
+
     @property
     def bundles(self) -> tuple[str, ...]:
         """Every group that belongs to the split."""

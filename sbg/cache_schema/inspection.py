@@ -25,14 +25,10 @@ def describe_cache(cache: Cache) -> list[str]:
     ]
     finished = cache.splits()
     for split in cache.begun_splits():
-        if split not in finished:
-            lines.append(f"{split}: unfinished; run the command that began it again")
-            continue
-        manifest = cache.manifest(split)
-        lines.append(
-            f"{split}: {manifest.images:,} images, {manifest.relations:,} relations, "
-            f"{manifest.pairs:,} pairs ({manifest.coverage}), {manifest.stored_bytes / 1e6:,.1f} MB"
+        state = (
+            cache.manifest(split) if split in finished else "unfinished; run the command that began it again"
         )
+        lines.append(f"{split}: {state}")
     return [*lines, f"generators: {', '.join(cache.generator_names()) or 'none'}"]
 
 

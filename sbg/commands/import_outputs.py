@@ -27,4 +27,4 @@ def command(file: Path, cache: str | None, full_features: bool, config: Path | N
     if full_features:
         options["feature_width"] = None
     manifest = import_outputs(file, location, largest_vocabulary=(MAX_CLASSES, MAX_PREDICATES), **options)
-    say(f"{location}: split {options['split']} holds {manifest.images:,} images and {manifest.pairs:,} pairs")
+    say(f"{location}: {options['split']} holds {manifest}")

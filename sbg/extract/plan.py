@@ -1,0 +1,68 @@
+"""How a split is cut into parts, and how large it will be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sbg.cache_schema import Coverage, Header
+from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.split_writer import PART_BYTES
+from sbg.datasets import Scene
+from sbg.errors import UserError
+from sbg.models.sampling import PairBudget
+from sbg.settings import ExtractSettings
+
+USUAL_DETECTIONS = 80
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    """The work on one split. Its parts follow from the annotations alone, so all processes agree on them."""
+
+    name: str
+    scenes: Sequence[Scene]
+    header: Header
+    options: ExtractSettings
+    part_images: int
+
+    def __post_init__(self) -> None:
+        if self.options.keep_best and self.header.task != "sgdet":
+            raise UserError(
+                "--keep-best is for sgdet; with given boxes, --pairs annotated makes a small cache"
+            )
+        if self.options.pairs == "annotated" and self.header.task == "sgdet":
+            raise UserError("--pairs annotated needs given boxes; for sgdet, --keep-best makes a small cache")
+
+    @property
+    def coverage(self) -> Coverage:
+        if self.options.pairs == "annotated":
+            return "annotated"
+        if self.name == "train":
+            return "sampled"
+        return "best" if self.options.keep_best else "all"
+
+    @property
+    def source(self) -> str:
+        """A digest of all that shapes the split and is not in the header."""
+        keep_best = self.options.keep_best if self.coverage == "best" else None
+        return digest([self.coverage, keep_best, self.options.image_features, self.part_images])
+
+    def parts(self) -> list[Sequence[Scene]]:
+        parts, start, size = [], 0, 0
+        for stop, scene in enumerate(self.scenes, start=1):
+            size += self.image_bytes(scene)
+            if size >= PART_BYTES or stop - start == self.part_images or stop == len(self.scenes):
+                parts.append(self.scenes[start:stop])
+                start, size = stop, 0
+        return parts
+
+    def image_bytes(self, scene: Scene, detections: int = USUAL_DETECTIONS) -> int:
+        """What one image takes before compression, which saves about a tenth."""
+        objects = detections if self.header.task == "sgdet" else len(scene.boxes)
+        candidates = objects * (objects - 1)
+        caps = {
+            "sampled": PairBudget().total,
+            "annotated": len(scene.relations),
+            "best": self.options.keep_best,
+        }
+        pairs = min(candidates, caps.get(self.coverage) or candidates)
+        return pairs * (16 + 4 * self.header.logit_width + 2 * self.header.feature_width) + 64 * objects

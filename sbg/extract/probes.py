@@ -1,0 +1,76 @@
+"""What is measured on a few images before a cache is made: its projection and its precision."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+
+from sbg.cache_schema import CacheError, Header, Part, Projection
+from sbg.console import note, progress
+from sbg.datasets import Scene
+from sbg.errors import UserError
+from sbg.evaluate import Uncorrected, score_parts
+from sbg.extract.recorder import Recorder
+from sbg.extract.selection import choose_pairs
+from sbg.models.model import SceneGraphModel
+from sbg.settings import ExtractSettings
+
+_PROJECTION_IMAGES = 200
+_PROJECTION_PAIRS = 32
+_PRECISION_IMAGES = 500
+_LARGEST_MOVE = 0.1
+
+
+def spread(scenes: Sequence[Scene], count: int) -> Sequence[Scene]:
+    """At most `count` scenes from all over a split."""
+    return scenes[:: max(1, len(scenes) // count)][:count]
+
+
+def fit_projection(model: SceneGraphModel, header: Header, scenes: Sequence[Scene]) -> Projection:
+    """The principal directions of the union features of some training pairs, annotated ones first."""
+    scenes = spread(scenes, _PROJECTION_IMAGES)
+    found = Recorder(model, header, ExtractSettings(), None).objects(scenes)
+    samples = []
+    for row, _, _, objects in progress(found, "Fitting the feature projection", len(scenes)):
+        pairs = choose_pairs(model, scenes[row], objects, "sampled")[0][:_PROJECTION_PAIRS]
+        features = model.score_pairs(objects, pairs, header.feature_source)[1].cpu()
+        if not features.isfinite().all():
+            raise UserError(
+                f"image {scenes[row].image_id}: its union features hold a NaN or an infinity; check the model"
+            )
+        samples.append(features)
+    rows = torch.cat(samples)
+    if len(rows) < header.feature_width:
+        return Projection.random(rows.shape[1], header.feature_width)
+    mean = rows.mean(dim=0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        directions = torch.svd_lowrank(rows - mean, q=header.feature_width, niter=4)[2]
+    return Projection(mean.numpy(), directions.contiguous().numpy())
+
+
+def choose_precision(
+    model: SceneGraphModel, header: Header, scenes: Sequence[Scene]
+) -> Literal["float32", "mixed"]:
+    """`mixed` if it moves no metric of `scenes` by more than 0.1 points, else `float32`."""
+    scenes = spread(scenes, _PRECISION_IMAGES)
+
+    def metrics(precision: str) -> dict[tuple[str, int], float]:
+        trial = header.model_copy(update={"precision": precision, "feature_width": 0})
+
+        def parts() -> Iterator[Part]:
+            records = Recorder(model, trial, ExtractSettings(), None).records(scenes, "all")
+            for _, record in progress(records, f"Trying {precision} precision", len(scenes)):
+                yield Part.join([record])
+
+        return dict(score_parts(trial, parts(), [Uncorrected(trial)])[0])
+
+    exact = metrics("float32")
+    try:
+        move = max(abs(value - exact[key]) for key, value in metrics("mixed").items())
+    except CacheError:
+        note("Mixed precision overflows in this model, so it runs in float32.")
+        return "float32"
+    precision: Literal["float32", "mixed"] = "mixed" if move <= _LARGEST_MOVE else "float32"
+    note(f"Mixed precision moves metrics by up to {move:.2f} on {len(scenes)} images; using {precision}.")
+    return precision

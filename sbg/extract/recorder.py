@@ -1,0 +1,109 @@
+"""The frozen model's outputs for annotated scenes, as rows of the cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sbg.cache_schema import CacheError, Coverage, Header, ImageRecord, Projection, make_record
+from sbg.datasets import Scene
+from sbg.extract.loading import batch_rows, load_frames
+from sbg.extract.selection import best_pairs, choose_pairs
+from sbg.models.detectors.base import Frame
+from sbg.models.model import Objects, SceneGraphModel
+from sbg.settings import ExtractSettings
+
+# A CPU is no faster on a batch than on its images one by one.
+_GPU_BATCH = 8
+
+
+class Recorder:
+    """Runs `model` as `header` prescribes, and projects its features on the model's device."""
+
+    def __init__(
+        self, model: SceneGraphModel, header: Header, options: ExtractSettings, projection: Projection | None
+    ) -> None:
+        self._model, self._header, self._options = model, header, options
+        self._projection = None
+        if projection is not None:
+            self._projection = [
+                torch.from_numpy(array).to(model.device) for array in (projection.mean, projection.matrix)
+            ]
+
+    def records(self, scenes: Sequence[Scene], coverage: Coverage) -> Iterator[tuple[int, ImageRecord]]:
+        """Each scene's row in `scenes` and its record, in the order in which they are batched."""
+        for row, frame, maps, objects in self.objects(scenes):
+            yield row, self._record(scenes[row], frame, maps, objects, coverage)
+
+    def objects(self, scenes: Sequence[Scene]) -> Iterator[tuple[int, Frame, list[Tensor], Objects]]:
+        """Like `records`, but stopping short of the pairs."""
+        model = self._model
+        batches = batch_rows(scenes, model.detector, _GPU_BATCH if model.device.type == "cuda" else 1)
+        loaded = load_frames(([scenes[row] for row in rows] for rows in batches), model.detector)
+        for rows, frames in zip(batches, loaded, strict=True):
+            with self._precision():
+                batch_maps = model.feature_maps(frames)
+            for row, frame, levels in zip(rows, frames, batch_maps, strict=True):
+                # Boxes are always decoded and suppressed in float32, where rounding flips fewer decisions.
+                maps = [level.float() for level in levels]
+                # A NaN fails every threshold, so it would pass for an image without objects.
+                if maps and not maps[-1].isfinite().all():
+                    raise CacheError(
+                        f"image {scenes[row].image_id}: its feature maps are not finite; check the detector"
+                    )
+                yield row, frame, maps, model.find_objects(frame, maps, *self._given(scenes[row]))
+
+    def _given(self, scene: Scene) -> list[Tensor]:
+        """What the task lets the model know: boxes and labels, boxes, or nothing."""
+        known = {"predcls": (scene.boxes, scene.labels), "sgcls": (scene.boxes,), "sgdet": ()}[
+            self._model.task
+        ]
+        return [torch.from_numpy(array[scene.visible_rows]).to(self._model.device) for array in known]
+
+    def _record(
+        self, scene: Scene, frame: Frame, maps: list[Tensor], objects: Objects, coverage: Coverage
+    ) -> ImageRecord:
+        model, source = self._model, self._header.feature_source
+        pairs, chosen = choose_pairs(model, scene, objects, coverage)
+        arrays: dict[str, Any] = dict(chosen)
+        with self._precision():
+            logits, features = model.score_pairs(objects, pairs, source)
+        # A NaN must reach the record's checks, not be dropped with its pair.
+        if coverage == "best" and self._options.keep_best and logits.isfinite().all():
+            kept, arrays["dropped_bounds"] = best_pairs(
+                logits, pairs, objects.scores, self._options.keep_best
+            )
+            pairs, logits, features = pairs[kept], logits[kept], features[kept]
+        if self._header.feature_width:
+            arrays["union_features"] = self._project(features)
+            if self._options.image_features:
+                arrays["image_features"] = self._project(model.image_feature(frame, maps, source))
+        return make_record(
+            self._header,
+            image_id=scene.image_id,
+            file_name=scene.file_name,
+            size=(scene.width, scene.height),
+            gt_boxes=scene.boxes,
+            gt_labels=scene.labels,
+            gt_relations=scene.relations,
+            boxes=objects.boxes,
+            labels=objects.labels,
+            scores=objects.scores,
+            object_sources=None if model.task == "sgdet" else scene.visible_rows,
+            context_labels=objects.context_labels,
+            pairs=pairs,
+            logits=logits,
+            **arrays,
+        )
+
+    def _project(self, features: Tensor) -> Tensor:
+        if self._projection is None:
+            return features
+        mean, matrix = self._projection
+        return (features - mean) @ matrix
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        is_mixed = self._header.precision == "mixed"
+        return torch.autocast(self._model.device.type, torch.float16, enabled=is_mixed)

@@ -1,0 +1,116 @@
+"""The same trainer for any long-tailed classifier."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from sbg.cache_schema import Header, Part
+from sbg.cache_schema.header import BACKGROUND, ScoreKind
+from sbg.cache_schema.part import Array
+from sbg.cache_schema.record import as_numpy
+from sbg.devices import pick_device
+from sbg.errors import UserError
+from sbg.train_bgan.fitting import fit
+from sbg.train_bgan.generator import Generator
+from sbg.train_bgan.recipe import BalancedRecipe, Recipe
+from sbg.train_bgan.saving import build_generator
+from sbg.train_bgan.sources import Source
+from sbg.train_bgan.stage import resolve_recipe
+
+
+def train_classifier_correction(
+    logits: Any,
+    features: Any,
+    labels: Any,
+    *,
+    validation: tuple[Any, Any, Any] | None = None,
+    has_background: bool = False,
+    score_kind: ScoreKind = "softmax",
+    recipe: Recipe | str = "balanced",
+    seed: int = 0,
+    iterations: int | None = None,
+) -> Generator:
+    """Train a generator that corrects a classifier, from arrays or tensors in memory.
+
+    Args:
+        logits, features, labels: (n, classes), (n, width) and (n,). Labels index the logits' columns.
+        validation: the same three for examples that the classifier was not trained on.
+        has_background: whether column 0 means "nothing", as in a detector's box head.
+
+    Returns:
+        A module for which `generator(logits, features)` gives scores to use in place of the probabilities,
+        without the background's column if there is one.
+    """
+    rng = np.random.default_rng(seed)
+    train = _as_part(logits, features, labels, has_background, rng)
+    val = None if validation is None else _as_part(*validation, has_background, rng)
+    assert train.union_features is not None
+    classes = train.logits.shape[1] - has_background
+    header = Header(
+        model="classifier",
+        task="predcls",
+        classes=(BACKGROUND, "example"),
+        predicates=(BACKGROUND, *(str(column + has_background) for column in range(classes))),
+        score_kind=score_kind,
+        has_background=has_background,
+        feature_width=train.union_features.shape[1],
+    )
+    recipe = resolve_recipe(recipe, iterations)
+    if isinstance(recipe, BalancedRecipe):
+        recipe = recipe.model_copy(update={"layout": False, "image_weights": False})
+    counts = np.bincount(train.pair_labels, minlength=classes + 1)[1:]
+    if not counts.any():
+        raise UserError("every label is the background; give examples of the classes too")
+    generator = build_generator(header, recipe, seed, {"counts": torch.from_numpy(counts)})
+    fit(generator, _source(train), None if val is None else _source(val), pick_device())
+    return generator
+
+
+def _source(part: Part) -> Source:
+    def read(positions: Iterable[int]) -> Iterator[Part]:
+        return (part for _ in positions)
+
+    return Source(1, read, "annotated")
+
+
+def _as_part(logits: Any, features: Any, labels: Any, has_background: bool, rng: np.random.Generator) -> Part:
+    """Each example as an image of one box that is paired with itself, in a random order."""
+    logits, features, labels = as_numpy(logits), as_numpy(features), as_numpy(labels)
+    if logits.ndim != 2 or features.ndim != 2 or not labels.shape == logits.shape[:1] == features.shape[:1]:
+        shapes = ", ".join(str(array.shape) for array in (logits, features, labels))
+        raise UserError(
+            f"logits, features and labels have shapes {shapes}; give (n, classes), (n, width), (n,)"
+        )
+    if labels.dtype.kind not in "iu" or not ((labels >= 0) & (labels < logits.shape[1])).all():
+        raise UserError(f"labels must be integers from 0 to {logits.shape[1] - 1}, the columns of the logits")
+    if not (np.isfinite(logits).all() and np.isfinite(features).all()):
+        raise UserError("the logits or features hold a NaN or an infinity; check the classifier")
+    count, order = len(labels), rng.permutation(len(labels))
+    predicates = labels[order].astype(np.int32) + (not has_background)
+    offsets = np.arange(count + 1)
+
+    def filled(value: int, *shape: int, dtype: type = np.int32) -> Array:
+        return np.full((count, *shape), value, dtype)
+
+    return Part(
+        image_ids=tuple(map(str, order)),
+        file_names=("",) * count,
+        image_sizes=filled(1, 2),
+        gt_boxes=filled(0, 4, dtype=np.float32),
+        gt_labels=filled(1),
+        gt_relations=np.column_stack([filled(0, 2), predicates])[predicates > 0],
+        object_boxes=filled(0, 4, dtype=np.float32),
+        object_labels=filled(1),
+        object_scores=filled(1, dtype=np.float32),
+        object_sources=filled(0),
+        pairs=filled(0, 2),
+        pair_labels=predicates,
+        logits=logits[order].astype(np.float32),
+        union_features=features[order].astype(np.float32),
+        gt_box_offsets=offsets,
+        gt_relation_offsets=np.append(0, np.cumsum(predicates > 0)),
+        object_offsets=offsets,
+        pair_offsets=offsets,
+    )

@@ -1,0 +1,143 @@
+"""Training rows, read in blocks and shuffled in memory, because a cache's random rows are slow."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sbg.cache_schema import Part
+from sbg.cache_schema.part import Array
+from sbg.console import progress
+from sbg.errors import UserError
+from sbg.pairs import Pairs
+from sbg.train_bgan.generator import Generator, Rows
+from sbg.train_bgan.recipe import BalancedRecipe, PaperRecipe
+from sbg.train_bgan.sources import Source, foreground_rows
+
+# Constants, not shares of free memory, so that one seed gives one result on every machine.
+POOL_BYTES = {"cpu": 2 << 30, "cuda": 6 << 30}
+_ROWS_PER_CHUNK = 4096
+_IMAGES_PER_BATCH = 16
+_ROWS_PER_MIXED_BATCH = 512
+_BALANCED_BATCH_RANGE = (32, 1024)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A generator's training rows for some whole images, on its device. `image_sizes` counts each image's."""
+
+    rows: Rows
+    image_sizes: Array
+
+    @classmethod
+    def fill(cls, generator: Generator, parts: Iterable[Part], budget: int) -> Self | None:
+        """Take parts until their rows fill `budget` bytes. None if they run out without giving a row."""
+        chunks: list[Rows] = []
+        image_sizes = []
+        for part in parts:
+            rows, labels = _examples(generator, part)
+            image_sizes.append(np.bincount(part.images_of("pair")[rows]))
+            chunks += _encode(generator, part, rows, labels)
+            if sum(values.nbytes for chunk in chunks for values in chunk.values()) >= budget:
+                break
+        if not chunks:
+            return None
+        sizes = np.concatenate(image_sizes)
+        # Joined one name at a time, so that the rows are never all in memory twice.
+        return cls(
+            {name: torch.cat([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])},
+            sizes[sizes > 0],
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows["labels"])
+
+
+def training_batches(generator: Generator, source: Source, budget: int) -> Iterator[tuple[Rows, Tensor]]:
+    """Without end: a pool's rows, and the indices of one batch. A split that fits `budget` is read once."""
+    rng = np.random.default_rng(generator.seed)
+    pool, is_whole, is_first = None, False, True
+    while True:
+        parts = source.read(rng.permutation(source.count).tolist())
+        if is_first:
+            parts = progress(parts, "Reading training rows", source.count)
+        pools = 0
+        while pool := Pool.fill(generator, parts, budget):
+            if is_first:
+                generator.adapt(pool.rows)
+            is_whole = is_first and sum(values.nbytes for values in pool.rows.values()) < budget
+            is_first, pools = False, pools + 1
+            yield from _one_pass(generator, pool, rng)
+            while is_whole:
+                yield from _one_pass(generator, pool, rng)
+            del pool
+        if not pools:
+            raise UserError(
+                "no pair of the train split has a predicate; check its pairs against its relations"
+            )
+
+
+def _examples(generator: Generator, part: Part) -> tuple[Array, Array]:
+    """The rows of `part` to train on, and their labels as places in the generator's columns."""
+    if generator.moves_background:
+        rows, predicates = np.arange(len(part.pairs)), part.pair_labels
+    else:
+        rows, predicates = foreground_rows(part)
+    places = generator.places().cpu().numpy()[predicates]
+    return rows[places >= 0], places[places >= 0]
+
+
+@torch.no_grad()
+def _encode(generator: Generator, part: Part, rows: Array, labels: Array) -> list[Rows]:
+    device = generator.counts.device
+    pairs = Pairs.from_part(part, device)
+    relation_counts = np.diff(part.gt_relation_offsets).clip(min=1)[part.images_of("pair")[rows]]
+    columns = (
+        torch.from_numpy(array).to(device).split(_ROWS_PER_CHUNK) for array in (rows, labels, relation_counts)
+    )
+    return [
+        generator.training_rows(pairs.select(chosen), chunk_labels, counts)
+        for chosen, chunk_labels, counts in zip(*columns, strict=True)
+        if len(chosen)
+    ]
+
+
+def _one_pass(generator: Generator, pool: Pool, rng: np.random.Generator) -> Iterator[tuple[Rows, Tensor]]:
+    recipe = generator.recipe
+    if isinstance(recipe, BalancedRecipe):
+        size = int(
+            np.clip(int(generator.counts.sum()) * recipe.passes // recipe.iterations, *_BALANCED_BATCH_RANGE)
+        )
+        batches = max(1, len(pool) // size)
+        order, sizes = np.resize(rng.permutation(len(pool)), batches * size), [size] * batches
+    elif recipe.foreground_share is None:
+        order, sizes = _image_batches(pool, rng)
+    else:
+        order, sizes = _mixed_batches(pool, recipe, rng)
+    for chosen in torch.from_numpy(order).to(generator.counts.device).split(sizes):
+        yield pool.rows, chosen
+
+
+def _image_batches(pool: Pool, rng: np.random.Generator) -> tuple[Array, list[int]]:
+    """The rows in an order that keeps images together, and the size of each batch of 16 images."""
+    images = rng.permutation(len(pool.image_sizes))
+    images = images[: max(_IMAGES_PER_BATCH, len(images) - len(images) % _IMAGES_PER_BATCH)]
+    sizes = pool.image_sizes[images]
+    shifts = pool.image_sizes.cumsum()[images] - sizes.cumsum()
+    order = np.arange(sizes.sum()) + np.repeat(shifts, sizes)
+    return order, np.add.reduceat(sizes, np.arange(0, len(sizes), _IMAGES_PER_BATCH)).tolist()
+
+
+def _mixed_batches(pool: Pool, recipe: PaperRecipe, rng: np.random.Generator) -> tuple[Array, list[int]]:
+    """Batches of one size with a fixed share of foreground rows, drawn with replacement."""
+    is_foreground = pool.rows["labels"].cpu().numpy() > 0
+    batches = max(1, len(pool.image_sizes) // _IMAGES_PER_BATCH)
+    wanted = round(_ROWS_PER_MIXED_BATCH * (recipe.foreground_share or 0))
+    drawn = [
+        rng.choice(np.flatnonzero(kind) if kind.any() else len(pool), (batches, count))
+        for kind, count in ((is_foreground, wanted), (~is_foreground, _ROWS_PER_MIXED_BATCH - wanted))
+    ]
+    return np.hstack(drawn).ravel(), [_ROWS_PER_MIXED_BATCH] * batches

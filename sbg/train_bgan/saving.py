@@ -1,0 +1,112 @@
+"""Making, saving and loading generators."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from sbg.cache_schema import Cache, Header
+from sbg.cache_schema.weights import decode_generator, encode_generator
+from sbg.errors import UserError
+from sbg.train_bgan.balanced import BalancedGenerator
+from sbg.train_bgan.generator import Generator
+from sbg.train_bgan.paper import PaperGenerator
+from sbg.train_bgan.recipe import BalancedRecipe, PaperRecipe, Recipe
+
+_EMBEDDED_CLASSES = 1024
+
+
+class Description(BaseModel):
+    """What a generator's file holds beside its tensors."""
+
+    header: Header
+    recipe: Recipe
+    seed: int
+    tables: tuple[str, ...]
+    history: list[dict[str, float]]
+    remarks: list[str]
+
+
+def build_generator(header: Header, recipe: Recipe, seed: int, tables: Mapping[str, Tensor]) -> Generator:
+    """An untrained generator in eval mode, its weights drawn from `seed`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if isinstance(recipe, BalancedRecipe):
+            return BalancedGenerator(header, recipe, seed, tables).eval()
+        return PaperGenerator(header, recipe, seed, tables).eval()
+
+
+def cache_tables(cache: Cache, recipe: Recipe) -> dict[str, Tensor]:
+    """What a generator keeps of the cache that it is trained from."""
+    counts, triplets = cache.predicate_counts(), cache.seen_triplets()
+    if counts is None or triplets is None or not counts.any():
+        raise UserError(f"{cache.location}: its train split has no relations; write one that has")
+    tables = {"counts": counts}
+    if (projection := cache.projection()) is not None:
+        tables |= projection.tables()
+    if isinstance(recipe, PaperRecipe) and recipe.before_frequency:
+        if (frequencies := cache.frequency_table()) is None:
+            raise UserError(f"{cache.location}: its model has no frequency term to correct before")
+        tables |= frequencies.tables()
+    if isinstance(recipe, BalancedRecipe):
+        uses = np.bincount(triplets[:, :2].ravel(), minlength=len(cache.header.classes))
+        commonest = np.argsort(-uses, kind="stable")[: min(_EMBEDDED_CLASSES, np.count_nonzero(uses))]
+        tables["class_rows"] = np.zeros(len(uses), dtype=np.int64)
+        tables["class_rows"][commonest] = np.arange(1, len(commonest) + 1)
+    return {name: torch.from_numpy(table) for name, table in tables.items()}
+
+
+def generator_bytes(generator: Generator) -> bytes:
+    """The content of a generator's safetensors file."""
+    description = Description(
+        header=generator.header,
+        recipe=generator.recipe,
+        seed=generator.seed,
+        tables=generator.table_names,
+        history=generator.history,
+        remarks=generator.remarks,
+    )
+    tensors = {name: tensor.cpu().contiguous().numpy() for name, tensor in generator.state_dict().items()}
+    return encode_generator(tensors, description.model_dump(mode="json"))
+
+
+def load_generator(path: str | Path) -> Generator:
+    """A saved generator: a `torch.nn.Module` on the CPU, in eval mode and with its weights frozen."""
+    return _decode(Path(path).read_bytes(), str(path))
+
+
+def load_generators(cache: Cache | str | Path) -> list[Generator]:
+    """Every generator in a cache. One that was trained for another model is refused."""
+    cache = cache if isinstance(cache, Cache) else Cache(cache)
+    generators: dict[tuple[str, int], Generator] = {}
+    for name in cache.generator_names():
+        origin = cache.generator_location(name)
+        generator = _decode(cache.read_generator(name), origin)
+        if generator.header != cache.header:
+            same_names = (generator.header.classes, generator.header.predicates) == (
+                cache.header.classes,
+                cache.header.predicates,
+            )
+            raise UserError(
+                f"{origin} comes from the cache of another {'model' if same_names else 'vocabulary'}; "
+                "delete it and run `sbg train-bgan`"
+            )
+        if generators.setdefault((generator.method, generator.seed), generator) is not generator:
+            raise UserError(
+                f"{origin} is a second {generator.method} with seed {generator.seed}; move it out of the cache"
+            )
+    return [generators[key] for key in sorted(generators)]
+
+
+def _decode(data: bytes, origin: str) -> Generator:
+    arrays, fields = decode_generator(data, origin)
+    description = Description.model_validate(fields)
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    tables = {name: tensors[name] for name in description.tables}
+    generator = build_generator(description.header, description.recipe, description.seed, tables)
+    generator.load_state_dict(tensors)
+    generator.history, generator.remarks = description.history, description.remarks
+    return generator.requires_grad_(False)
