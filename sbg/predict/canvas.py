@@ -1,5 +1,6 @@
 """What the drawings share: colours, and text that stays text in any script."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -34,7 +35,14 @@ def plain_text(names: Iterable[str]) -> Iterator[None]:
     }
     with style.context(["default", settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
+        # A font that fills in may have no bold face, which is not worth a line to the user.
+        log = logging.getLogger("matplotlib.font_manager")
+        level = log.level
+        log.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            log.setLevel(level)
 
 
 def save(figure: Figure, path: Path) -> None:

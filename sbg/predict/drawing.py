@@ -119,10 +119,14 @@ def _place_tag(box: Bbox, width: float, tags: list[Bbox], boxes: list[Bbox], pic
     def hidden(tag: Bbox, others: list[Bbox]) -> float:
         overlaps = ((Bbox.intersection(tag, other), other) for other in others)
         return sum(
-            part.size.prod() / max(other.size.prod(), 1) for part, other in overlaps if part is not None
+            part.width * part.height / max(other.width * other.height, 1)
+            for part, other in overlaps
+            if part is not None
         )
 
-    lefts = [max(1, min(x, _MARGIN + picture_width - width)) for x in (box.x0 - 1, box.x1 + 1 - width)]
+    lefts = [
+        max(_MARGIN - 1, min(x, _MARGIN + picture_width - width)) for x in (box.x0 - 1, box.x1 + 1 - width)
+    ]
     tops = (box.y0 - _TAG_HEIGHT, box.y1, box.y0, box.y1 - _TAG_HEIGHT)
     places = (Bbox.from_bounds(left, top, width, _TAG_HEIGHT) for left in lefts for top in tops)
     return min(places, key=lambda tag: (round(hidden(tag, tags), 2), round(hidden(tag, boxes), 2)))

@@ -79,8 +79,8 @@ class BoxesFile:
     def labels(self, classes: Sequence[str]) -> dict[str, list[int]]:
         """The classes, from 1, of each entry that has labels. A label is a class's name or its number."""
         numbers = range(1, len(classes))
-        known: dict[int | str, int] = {number: number for number in numbers}
-        known |= {str(number): number for number in numbers} | {classes[number]: number for number in numbers}
+        known: dict[int | str, int] = {key: number for number in numbers for key in (number, str(number))}
+        known.update((classes[number], number) for number in numbers)
         labels = {}
         for key, entry in self.entries.items():
             if entry.labels is None and entry.boxes:

@@ -1,18 +1,16 @@
 """Which model and which generator `sbg predict` uses."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sbg.cache_schema import Cache
+from sbg.datasets import load_dataset
 from sbg.errors import UserError
 from sbg.models import SceneGraphModel, load_model, load_weights
 from sbg.models.checkpoint.config import read_config
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.predictor import Predictor
 from sbg.settings import ModelSettings, Settings, Task
-
-if TYPE_CHECKING:
-    from sbg.train_bgan import Generator
+from sbg.train_bgan import Generator, load_generator, load_generators
 
 DEFAULT_METHOD = "sbg-balanced"
 
@@ -28,7 +26,7 @@ def load_predictor(
     generator: Path | None = None,
     corrected: bool = True,
 ) -> Predictor:
-    """The model of `settings`, or of `checkpoint`, with its generator. No data set is read.
+    """The model of `settings`, or of `checkpoint`, with its generator.
 
     Args:
         checkpoint: sbg's own .safetensors weights, or a Scene-Graph-Benchmark checkpoint.
@@ -37,59 +35,66 @@ def load_predictor(
         corrected: False leaves the generator out.
     """
     settings = settings or Settings()
-    if checkpoint and checkpoint.suffix == ".safetensors":
-        if not checkpoint.is_file():
-            raise UserError(f"{checkpoint}: no such file; check the path")
-        model, is_foreign = load_weights(checkpoint), False
-    else:
+    for path in (checkpoint, generator):
+        if path and not path.is_file():
+            raise UserError(f"{path}: no such file; check the path")
+    named = load_generator(generator) if generator else None
+
+    is_foreign = checkpoint.suffix != ".safetensors" if checkpoint else settings.model.checkpoint is not None
+    if is_foreign:
         if checkpoint and checkpoint.resolve() != (settings.model.checkpoint or Path()).resolve():
             task = task or read_config(checkpoint, model_config).task or _task_of(boxes)
-            settings = settings.model_copy(update={"model": ModelSettings(checkpoint=checkpoint)})
-        model, is_foreign = _load(settings, model_config, dictionary, task), bool(settings.model.checkpoint)
-    if (model_config or dictionary) and not is_foreign:
+            settings = Settings(cache=settings.cache, model=ModelSettings(checkpoint=checkpoint))
+        settings = settings.override(
+            "model", checkpoint_config=model_config, dictionary=dictionary, task=task
+        )
+        model = _load_checkpoint(settings, named)
+        task = model.task
+    elif unused := model_config or dictionary:
         raise UserError(
-            f"{model_config or dictionary}: sbg's own weights hold their config and names; "
+            f"{unused}: sbg's own weights hold their config and names; "
             "leave it out, or name a Scene-Graph-Benchmark file with --checkpoint"
         )
-    # A checkpoint for SGCls is scored as its own tool would, whatever else the boxes file holds.
-    takes_labels = (task or (model.task if is_foreign else None)) != "sgcls"
-    return Predictor(
-        model, _generator(model, settings, generator, checkpoint is None) if corrected else None, takes_labels
-    )
+    elif checkpoint:
+        model = load_weights(checkpoint)
+    elif settings.model.weights.is_file():
+        model = load_model(settings)
+    else:
+        raise UserError(
+            f"{settings.model.weights}: no such file; run `sbg train-sgg`, or name a model with --checkpoint"
+        )
+
+    chosen = (named or _cached_generator(settings.cache, model, checkpoint is None)) if corrected else None
+    try:
+        return Predictor(model, chosen, takes_labels=task != "sgcls")
+    except UserError as error:
+        raise UserError(f"{generator or settings.cache}: {error}, or predict with --no-generator") from None
 
 
 def _task_of(boxes: BoxesFile | None) -> Task:
     return "sgdet" if boxes is None else "predcls" if boxes.has_labels else "sgcls"
 
 
-def _load(
-    settings: Settings, config: Path | None, dictionary: Path | None, task: Task | None
-) -> SceneGraphModel:
-    if settings.model.checkpoint:
-        return load_model(
-            settings.override("model", checkpoint_config=config, dictionary=dictionary, task=task)
-        )
-    if not settings.model.weights.is_file():
-        raise UserError(
-            f"{settings.model.weights}: no such file; run `sbg train-sgg`, or name a model with --checkpoint"
-        )
-    return load_model(settings)
+def _load_checkpoint(settings: Settings, generator: Generator | None) -> SceneGraphModel:
+    """A checkpoint holds no names. They come from the dictionary, the data set or the generator."""
+    if settings.model.dictionary:
+        return load_model(settings)
+    if settings.data and settings.data.path.exists():
+        dataset = load_dataset(settings.data)
+        return load_model(settings, dataset.classes, dataset.predicates)
+    model = load_model(settings)
+    if generator:
+        names = generator.header.classes, generator.header.predicates
+        if list(map(len, names)) == [len(model.classes), len(model.predicates)]:
+            model.classes, model.predicates = names
+    return model
 
 
-def _generator(
-    model: SceneGraphModel, settings: Settings, path: Path | None, is_projects: bool
-) -> "Generator | None":
-    """The generator at `path`, or else the cache's. Another model gets the cache's only if it fits."""
-    cache = None if path else Cache.find(settings.cache)
-    if path is None and (cache is None or not cache.generator_names()):
-        return None
-    from sbg.train_bgan import load_generator, load_generators
-
-    if path:
-        return load_generator(path)
-    assert cache is not None
-    if not is_projects and cache.header.fingerprints.get("model") != model.fingerprint:
+def _cached_generator(location: str, model: SceneGraphModel, is_caches_model: bool) -> Generator | None:
+    """A model that the user named instead of the project's gets the cache's generator only if it fits."""
+    cache = Cache.find(location)
+    if cache is None or not (is_caches_model or cache.header.fingerprints.get("model") == model.fingerprint):
         return None
     return min(
-        load_generators(cache), key=lambda generator: (generator.method != DEFAULT_METHOD, generator.seed)
+        load_generators(cache), key=lambda each: (each.method != DEFAULT_METHOD, each.seed), default=None
     )

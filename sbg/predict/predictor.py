@@ -1,7 +1,6 @@
 """A frozen model and its generator, applied to one picture at a time."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from numpy.typing import ArrayLike
@@ -10,12 +9,10 @@ from torch import Tensor
 
 from sbg.devices import pick_device
 from sbg.errors import UserError
-from sbg.models import Objects, SceneGraphModel
+from sbg.models import FeatureSource, Frame, Objects, SceneGraphModel
 from sbg.pairs import Layout, Pairs
 from sbg.predict.graph import SceneGraph
-
-if TYPE_CHECKING:
-    from sbg.train_bgan import Generator
+from sbg.train_bgan import Generator
 
 # Full union features are up to 25 KB a pair, and 1,000 boxes make a million pairs.
 _PAIRS_PER_CHUNK = 8192
@@ -30,7 +27,7 @@ class Predictor:
     """
 
     def __init__(
-        self, model: SceneGraphModel, generator: "Generator | None" = None, takes_labels: bool = True
+        self, model: SceneGraphModel, generator: Generator | None = None, takes_labels: bool = True
     ) -> None:
         if generator is not None:
             generator.check_model(model.classes, model.predicates, model.fingerprint)
@@ -64,14 +61,15 @@ class Predictor:
         """
         model, device = self.model, self.model.device
         frame = model.detector.prepare(picture, picture.size)
+        (maps,) = model.feature_maps([frame])
         objects = model.find_objects(
             frame,
-            model.feature_maps([frame])[0],
+            maps,
             None if boxes is None else torch.tensor(boxes, dtype=torch.float32, device=device).view(-1, 4),
             None if labels is None or not self.takes_labels else torch.tensor(labels, device=device).long(),
         )
         pairs = model.candidate_pairs(objects).long()
-        uncorrected, corrected = self._score(objects, pairs, picture.size)
+        uncorrected, corrected = self._score(frame, maps, objects, pairs)
         return SceneGraph(
             classes=model.classes,
             predicates=model.predicates,
@@ -85,16 +83,17 @@ class Predictor:
             method=None if self.generator is None else self.generator.method,
         )
 
-    def _score(self, objects: Objects, pairs: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    def _score(
+        self, frame: Frame, maps: list[Tensor], objects: Objects, pairs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """(n, P) scores before and after the correction."""
-        generator = self.generator
+        model, generator = self.model, self.generator
+        source: FeatureSource = generator.header.feature_source if generator else "model"
         logits, features = [], []
         for chunk in pairs.split(_PAIRS_PER_CHUNK):
-            scored, union = self.model.score_pairs(
-                objects, chunk, generator.feature_source if generator else "model"
-            )
+            scored, union = model.score_pairs(objects, chunk, source)
             logits.append(scored)
-            if generator:
+            if generator and "union_features" in generator.feature_arrays:
                 features.append(generator.project(union))
         uncorrected = torch.cat(logits).softmax(dim=1)[:, 1:]
         if not uncorrected.isfinite().all():
@@ -104,8 +103,13 @@ class Predictor:
         layout = Layout(
             ends=pairs,
             labels=objects.labels,
-            boxes=objects.boxes / objects.boxes.new_tensor(size * 2),
+            boxes=objects.boxes / objects.boxes.new_tensor(frame.original_size * 2),
             images=torch.zeros_like(objects.labels),
             context_labels=objects.context_labels,
         )
-        return uncorrected, generator.score(Pairs(torch.cat(logits), torch.cat(features), layout))
+        whole = None
+        if "image_features" in generator.feature_arrays:
+            whole = generator.project(model.image_feature(frame, maps, source)[None])
+        return uncorrected, generator.score(
+            Pairs(torch.cat(logits), torch.cat(features) if features else None, layout, whole)
+        )

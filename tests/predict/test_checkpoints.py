@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.datasets.writers import write_json
+from tests.datasets.writers import coco_contents, some_graphs, write_json, write_pictures
 
 
 @pytest.fixture
@@ -69,3 +69,24 @@ def test_a_task_against_the_config_is_refused(golden, tmp_path, refused):
 
 def test_no_model_at_all(golden, refused):
     assert "--checkpoint" in refused("predict", golden / "images", "--out", "out")
+
+
+def test_a_checkpoints_project_predicts_with_names_and_without_its_data(golden, tmp_path, sbg):
+    names = {
+        "categories": [{"id": k, "name": f"c{k}"} for k in range(1, 21)],
+        "rel_categories": list("abcdefghij"),
+    }
+    write_json(tmp_path / "data/all.json", coco_contents(some_graphs(6)) | names)
+    write_pictures(tmp_path / "data", some_graphs(6))
+    checkpoint = "--checkpoint", golden / "motif.pth"
+    sbg("init", "data", "--task", "predcls", *checkpoint)
+    sbg("extract", "--split", "all")
+    sbg("train-bgan", "--iterations", 2)
+    shutil.rmtree("data")
+    start = "predict", golden / "images/a.png", "--boxes", golden / "images/annotations.json", "--out"
+    sbg(*start, "project")
+    (tmp_path / "sbg.toml").unlink()
+    sbg(*start, "alone", *checkpoint, "--generator", next(tmp_path.glob("cache.zarr/*/*.safetensors")))
+    graph, alone = (json.loads((tmp_path / out / "a.json").read_bytes()) for out in ("project", "alone"))
+    assert (graph["method"], graph["objects"][0]["label"]) == ("sbg-balanced", "c13")
+    assert alone == graph

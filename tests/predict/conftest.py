@@ -1,0 +1,24 @@
+import json
+import shutil
+
+import pytest
+
+from sbg.datasets import load_dataset
+from sbg.datasets.synthetic import write_scenes
+from sbg.settings import load_settings
+
+
+@pytest.fixture(scope="session")
+def sgcls_project(tmp_path_factory, sbg):
+    """A briefly trained SGCls model and its generator. Of the data set, only `new.png` is left."""
+    folder = tmp_path_factory.mktemp("predict")
+    config = "--config", folder / "sbg.toml"
+    sbg("init", write_scenes(folder / "data", 60, 20, 1), "--backbone", "tiny", "--task", "sgcls", *config)
+    sbg("train-sgg", "--iterations", 30, *config)
+    sbg("extract", "--split", "all", *config)
+    sbg("train-bgan", "--iterations", 30, *config)
+    (scene,) = load_dataset(load_settings(config[1]).data).splits["test"]
+    shutil.copy(scene.picture, folder / "new.png")
+    (folder / "boxes.json").write_text(json.dumps({"new.png": {"boxes": scene.boxes.tolist()}}))
+    shutil.rmtree(folder / "data")
+    return folder

@@ -1,0 +1,175 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+from sbg.cache_schema import Cache
+from sbg.models import load_weights
+from sbg.models.weights import save_weights
+from sbg.pairs import Pairs
+from sbg.predict import load_predictor
+from sbg.settings import load_settings
+from sbg.train_bgan import load_generators
+from tests.datasets.writers import write_json
+
+BOXES = [[5, 5, 60, 50], [30, 40, 120, 90], [70, 10, 110, 60]]
+
+
+@pytest.fixture(autouse=True)
+def folder(sgcls_project, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(sgcls_project, tmp_path / "moved project"))
+
+
+def read(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def given(*names, **entry):
+    return "--boxes", write_json(Path("given.json"), {name: {"boxes": BOXES} | entry for name in names})
+
+
+def test_the_graph_before_and_after(sbg):
+    sbg("predict", "new.png", "--out", "out", "--boxes", "boxes.json", "--top", 5, "--pair", 0, 1)
+    sbg("predict", "new.png", "--out", "plain", "--boxes", "boxes.json", "--top", 99, "--no-generator")
+    graph, plain = read("out/new.json"), read("plain/new.json")
+    assert (graph["method"], plain["method"]) == ("sbg-balanced", "none")
+    assert [entry["box"] for entry in graph["objects"]] == read("boxes.json")["new.png"]["boxes"]
+    scores = [entry["score"] for entry in graph["relations"]]
+    assert scores == sorted(scores, reverse=True)
+    assert len(scores) == 5
+    for entry in graph["relations"]:
+        assert {"subject": entry["subject"], "object": entry["object"]} | entry["uncorrected"] in plain[
+            "relations"
+        ]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "new.graph.png",
+        "new.json",
+        "new.pair.png",
+    ]
+
+
+def test_the_scores_are_those_that_eval_takes_from_the_cache():
+    cache = Cache("cache.zarr")
+    (generator,) = load_generators(cache)
+    (part,) = cache.parts("test", features=generator.feature_arrays)
+    with Image.open("new.png") as picture:
+        graph = load_predictor(load_settings()).graph(picture, read("boxes.json")["new.png"]["boxes"])
+    assert np.array_equal(graph.pairs, part.pairs)
+    wanted = generator.score(Pairs.from_part(part, torch.device("cpu")))
+    np.testing.assert_allclose(graph.corrected, wanted, rtol=1e-2, atol=1e-5)
+
+
+def test_the_weights_and_a_generator_file_are_enough(sbg):
+    sbg("predict", "new.png", "--out", "project", "--boxes", "boxes.json")
+    cache = Cache("cache.zarr")
+    Path("g.safetensors").write_bytes(cache.read_generator(cache.generator_names()[0]))
+    shutil.rmtree("cache.zarr")
+    Path("sbg.toml").unlink()
+    files = "--checkpoint", "model.safetensors", "--generator", "g.safetensors"
+    sbg("predict", "new.png", "--out", "alone", "--boxes", "boxes.json", *files)
+    assert read("alone/new.json") == read("project/new.json")
+
+
+def test_a_generator_of_another_model_is_refused(sbg, refused):
+    model = load_weights("model.safetensors")
+    next(model.relation.parameters()).add_(1)
+    save_weights(model, Path("model.safetensors"), {})
+    start = "predict", "new.png", "--out", "out", "--boxes", "boxes.json"
+    assert "another model" in refused(*start)
+    sbg(*start, "--checkpoint", "model.safetensors")
+    assert read("out/new.json")["method"] == "none"
+
+
+def test_every_picture_mode_gives_the_graph_of_its_plain_form(sbg):
+    with Image.open("new.png") as picture:
+        palette = picture.crop((0, 0, 128, 100)).quantize(64)
+    colour, grey = palette.convert("RGB"), palette.convert("L")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    forms = {
+        "colour.png": (colour, {}),
+        "colour alpha.png": (colour.convert("RGBA"), {}),
+        "colour cmyk.tif": (colour.convert("CMYK"), {}),
+        "colour palette.png": (palette, {"transparency": bytes([255] * 64)}),
+        "colour gif.GIF": (palette, {}),
+        "colour webp.webp": (colour, {"lossless": True}),
+        "colour turned.png": (colour.transpose(Image.Transpose.ROTATE_90), {"exif": exif}),
+        "grey.png": (grey.convert("RGB"), {}),
+        "grey 8.png": (grey, {}),
+        "grey 16.png": (Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), {}),
+        "grey alpha.png": (grey.convert("LA"), {}),
+    }
+    Path("forms").mkdir()
+    for name, (form, options) in forms.items():
+        form.save(Path("forms", name), **options)
+    sbg("predict", "forms", "--out", "out", "--top", 2, *given(*forms, width=128, height=100))
+    graphs = {Path(name).stem: read(f"out/{Path(name).stem}.json") | {"picture": None} for name in forms}
+    assert graphs["colour"] != graphs["grey"]
+    for name, graph in graphs.items():
+        assert graph == graphs[name.split()[0]], name
+
+
+def test_one_unreadable_picture_is_named_and_the_rest_are_done(refused):
+    Path("cut.png").write_bytes(Path("new.png").read_bytes()[:500])
+    line = refused("predict", "cut.png", "new.png", "--out", "out", *given("cut.png", "new.png"))
+    assert line.startswith("Error: cut.png: the picture cannot be read")
+    assert [path.name for path in Path("out").glob("*.json")] == ["new.json"]
+
+
+def test_nothing_but_a_pictures_own_output_is_overwritten(sbg):
+    Path("in/deeper").mkdir(parents=True)
+    for name in ("in/a.png", "in/deeper/a.png"):
+        shutil.copy("new.png", name)
+    Path("in/a.json").write_text("mine")
+    for _ in range(2):
+        sbg("predict", "in", "in/a.png", "--out", "in", *given("a.png"))
+    assert [read(f"in/a-{number}.json")["picture"] for number in (2, 3)] == ["a.png", "deeper/a.png"]
+    assert len(list(Path("in").glob("*.json"))) == 3
+    assert Path("in/a.json").read_text() == "mine"
+    assert Path("in/a.png").read_bytes() == Path("new.png").read_bytes()
+
+
+def test_labels_by_name_or_number_are_taken_as_they_are(sbg):
+    sbg("predict", "new.png", "--out", "out", *given("new.png", labels=["road", 1, "2"]))
+    objects = read("out/new.json")["objects"]
+    assert [(entry["label"], entry["score"]) for entry in objects] == [("road", 1), ("car", 1), ("person", 1)]
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_too_few_boxes_for_a_relation(sbg, count):
+    sbg("predict", "new.png", "--out", "out", *given("new.png", boxes=BOXES[:count]))
+    graph = read("out/new.json")
+    assert (len(graph["objects"]), graph["relations"]) == (count, [])
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"labels": [1, 2, "dog"]}, "'new.png' has the unknown label 'dog'"),
+        ({"labels": [0, 1, 2]}, "'new.png' has the unknown label 0"),
+        ({"labels": [1]}, "'new.png' has 3 boxes but 1 labels"),
+        ({"boxes": [[50, 50, 20, 20]]}, "box 0 of 'new.png' has no area"),
+        ({"boxes": [[200, 0, 300, 20]]}, "box 0 of 'new.png' lies outside"),
+        ({"boxes": [[0.1, 0.1, 0.5, 0.5]]}, "the boxes of 'new.png' look like fractions"),
+        ({"boxes": BOXES * 334}, "'new.png' has 1,002 boxes, over the limit"),
+        ({"width": 256, "height": 256}, "'new.png' is given as 256×256"),
+    ],
+)
+def test_wrong_boxes_are_named(refused, entry, message):
+    assert f"given.json: {message}" in refused(
+        "predict", "new.png", "--out", "out", *given("new.png", **entry)
+    )
+    assert not list(Path().glob("out/*"))
+
+
+def test_missing_input_is_named(refused):
+    Path("empty").mkdir()
+    assert "--boxes FILE" in refused("predict", "new.png", "--out", "out")
+    assert "no entry 'new.png'" in refused("predict", "new.png", "--out", "out", *given("other.png"))
+    assert "no.png: no such picture" in refused("predict", "no.png", "--out", "out", *given("no.png"))
+    assert "empty: no pictures" in refused("predict", "empty", "--out", "out", *given("no.png"))
+    assert "no pair 0 7" in refused("predict", "new.png", "--out", "out", "--pair", 0, 7, *given("new.png"))
