@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import get_args
 
@@ -50,7 +51,7 @@ def fit_baselines(cache: Cache, split: str, dlfe_frequencies: Path | None = None
             "logit-adjust and reweight are left out: the cache has no training rows to count."
         )
     else:
-        if untrained := [header.predicates[index + 1] for index in np.flatnonzero(counts == 0)]:
+        if untrained := list(compress(header.predicates[1:], counts == 0)):
             lineup.notes.append(f"Left unadjusted, having no training rows: {listed(untrained)}.")
         _add_logit_adjust(lineup, cache, split, counts)
 
@@ -59,12 +60,12 @@ def fit_baselines(cache: Cache, split: str, dlfe_frequencies: Path | None = None
     if frequencies is None:
         lineup.notes.append("dlfe is left out: it needs labelled pairs in a train split, or --dlfe-c.")
     else:
-        lineup.rows.append(Dlfe(header, frequencies))
         lineup.curves["dlfe"] = {power: Dlfe(header, frequencies, power) for power in _CURVE_POWERS}
+        lineup.rows.append(lineup.curves["dlfe"][1])
 
     if counts is not None:
-        lineup.rows.append(Reweight(header, counts))
         lineup.curves["reweight"] = {each: Reweight(header, counts, each) for each in _CURVE_STRENGTHS}
+        lineup.rows.append(lineup.curves["reweight"][1])
     return lineup
 
 

@@ -2,11 +2,13 @@
 
 import io
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -58,7 +60,7 @@ def draw_figures(results: Results, curves: Curves, corrections: Sequence[Correct
 
 def _tradeoff(results: Results, curves: Curves, colours: Mapping[str, str]) -> Figure:
     (pooled, by_predicate, _), k = results.family.columns, results.family.focus
-    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
     axes = figure.subplots()
     for name, members in curves.items():
         points = np.array([(scores[pooled, k], scores[by_predicate, k]) for scores in members.values()])
@@ -126,23 +128,23 @@ def _grouped_bars(axes: Axes, heights: np.ndarray, colours: Sequence[str]) -> li
 
 
 def _training(trained: Sequence[Correction], colours: Mapping[str, str]) -> Figure:
-    histories = [(each.method, each.history) for each in trained]  # type: ignore[attr-defined]
-    names = dict.fromkeys(name for _, history in histories for entry in history for name in entry)
-    names.pop("iteration", None)
-    columns = min(len(names), 3)
-    rows = -(-len(names) // columns)
-    figure = Figure(figsize=(9, 0.4 + 2.3 * rows), layout="constrained")
-    lines = {}
-    for place, name in enumerate(names, start=1):
-        axes = figure.add_subplot(
-            rows, columns, place, xlabel="iteration", title=_label(name.replace("_", " "))
-        )
-        axes.locator_params(nbins=4)
-        for method, history in histories:
-            points = [(entry["iteration"], entry[name]) for entry in history if entry.get(name) is not None]
-            if points:
-                (lines[method],) = axes.plot(*np.transpose(points), ".-", ms=3, lw=1, color=colours[method])
-    figure.legend(lines.values(), map(_label, lines), loc="outside upper right", ncols=5)
+    """A row of panels for each method, as their losses have different scales, and a line for each seed."""
+    curves: dict[str, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+    for each in trained:
+        history = pd.DataFrame(each.history).set_index("iteration")  # type: ignore[attr-defined]
+        for name in history:
+            curves[each.method][str(name)].append(history[name].dropna().reset_index().to_numpy())
+    figure = Figure(figsize=(9, 2.3 * len(curves)), layout="constrained")
+    rows = figure.subfigures(len(curves), squeeze=False).flat
+    for row, (method, panels) in zip(rows, curves.items(), strict=True):
+        row.suptitle(_label(method))
+        for axes, (name, seeds) in zip(
+            row.subplots(1, len(panels), squeeze=False).flat, panels.items(), strict=True
+        ):
+            for points in seeds:
+                axes.plot(*points.T, ".-", markersize=3, linewidth=1, color=colours[method])
+            axes.set(xlabel="iteration", ylabel=_label(name.replace("_", " ")))
+            axes.locator_params(nbins=4)
     return figure
 
 

@@ -18,6 +18,7 @@ from sbg.evaluate.tallies import Average, Truth
 DRAWS = 2000
 _QUANTILES = (0.025, 0.975)
 _IMAGINED_WEIGHT = 0.25
+_FULL_DISAGREEMENT = 0.25
 _IMAGES_AT_ONCE = 1024
 
 
@@ -59,19 +60,22 @@ class Resampling:
 
     def interval(self, seeds: Sequence[Scores], keys: Sequence[Key]) -> Interval:
         """Of the mean over one method's `seeds` and over `keys`."""
-        return _summarised(self._draws(seeds, keys, side=0))
+        return _summarised(self._draws(seeds, keys, self._imagined[0]))
 
     def difference(self, first: Sequence[Scores], second: Sequence[Scores], keys: Sequence[Key]) -> Interval:
         """Of that mean for `first` minus that for `second`."""
-        return _summarised(self._draws(first, keys, side=0) - self._draws(second, keys, side=1))
+        # An imagined row should part two methods about as often as real rows do.
+        disagreement = np.abs(_mean_hits(first, keys) - _mean_hits(second, keys)).mean()
+        imagined = self._imagined * np.sqrt(min(1, disagreement / _FULL_DISAGREEMENT))
+        return _summarised(self._draws(first, keys, imagined[0]) - self._draws(second, keys, imagined[1]))
 
-    def _draws(self, seeds: Sequence[Scores], keys: Sequence[Key], side: int) -> Array:
-        """(1 + DRAWS,) the estimate, then its draws."""
+    def _draws(self, seeds: Sequence[Scores], keys: Sequence[Key], imagined: Array) -> Array:
+        """(1 + DRAWS,) the estimate, then its draws. `imagined` is the weight of that hit less that miss."""
 
         def drawn(scores: Scores, ranking: str, average: str, k: int) -> Array:
             column = self._columns[scores, ranking, average, k]
-            imagined = self._cells_of(scores.truth, average).typical_step * self._imagined[side]
-            return (self._values[column] + np.append(0, self._shifts[column] + imagined)).clip(0, 100)
+            shifts = self._shifts[column] + self._cells_of(scores.truth, average).typical_step * imagined
+            return (self._values[column] + np.append(0, shifts)).clip(0, 100)
 
         metrics = [(METRICS[name], k) for name, k in keys]
         return np.mean(
@@ -98,6 +102,11 @@ def paired_difference(
     """
     keys = keys or first[0].family.headline
     return Resampling([*first, *second], keys).difference(first, second, keys)
+
+
+def _mean_hits(seeds: Sequence[Scores], keys: Sequence[Key]) -> Array:
+    hits = [scores.ranks[METRICS[name].ranking] < k for scores in seeds for name, k in keys]
+    return np.mean(hits, axis=0, dtype=np.float32)
 
 
 def _summarised(draws: Array) -> Interval:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -82,12 +83,17 @@ def evaluate(
     lineup.rows += rows
     _check_names(lineup.rows)
     curves = lineup.curves | _curves(corrections) if report else {}
-    jobs = [(row, rankings) for row in lineup.rows]
-    jobs += [(member, rankings[:1]) for members in curves.values() for member in members.values()]
+    # Tables need every ranking and curves only the first. A row on its own curve is scored once.
+    jobs = {id(each): (each, rankings[:1]) for members in curves.values() for each in members.values()}
+    jobs |= {id(row): (row, rankings) for row in lineup.rows}
     parts = read_split(cache, split, f"Scoring {split}", features)
-    scored = iter(score_rankings(header, parts, jobs, cache.seen_triplets()))
-    scores = [next(scored) for _ in lineup.rows]
-    traced = {family: {strength: next(scored) for strength in members} for family, members in curves.items()}
+    outcomes = score_rankings(header, parts, list(jobs.values()), cache.seen_triplets())
+    scored = dict(zip(jobs, outcomes, strict=True))
+    scores = [scored[id(row)] for row in lineup.rows]
+    traced = {
+        family: {strength: scored[id(each)] for strength, each in members.items()}
+        for family, members in curves.items()
+    }
 
     counts = cache.predicate_counts()
     results = Results(
@@ -124,6 +130,7 @@ def _curves(corrections: Sequence[Correction]) -> dict[str, dict[float, Correcti
     for each in corrections:
         if isinstance(each, Adjustable) and each.method not in curves:
             curves[each.method] = {strength: each.with_strength(strength) for strength in _CURVE_STRENGTHS}
+            curves[each.method][1] = each
     return curves
 
 
@@ -148,9 +155,7 @@ def _notes(cache: Cache, split: str, lineup: Lineup, scores: Sequence[Scores]) -
             f"Only the Acc family is reported: {split} holds {cache.manifest(split).coverage} pairs, chosen"
             " with the ground truth, and ranking them would overstate recall."
         )
-    if absent := [
-        cache.header.predicates[index + 1] for index in np.flatnonzero(truth.predicate_counts() == 0)
-    ]:
+    if absent := list(compress(cache.header.predicates[1:], truth.predicate_counts() == 0)):
         notes.append(
             f"{family.columns[1]} is capped at {100 - 100 * len(absent) / truth.num_predicates:.1f}, because"
             f" predicates that are absent from {split} count as 0: {listed(absent)}."

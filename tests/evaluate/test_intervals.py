@@ -56,6 +56,11 @@ def test_no_hit_is_not_taken_for_certainty():
     assert high > 10
 
 
+def test_a_method_does_not_differ_from_itself():
+    scores = drawn(30)[1]
+    assert paired_difference([scores], [replace(scores, method="copy")]) == (0, 0, 0)
+
+
 def test_other_images_are_not_paired():
     with pytest.raises(UserError, match="different images"):
         paired_difference(drawn(30, seed=1), drawn(30, seed=2))

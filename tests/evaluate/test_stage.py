@@ -52,6 +52,23 @@ def test_the_command_writes_the_same_bytes_twice(cache, sbg, tmp_path):
     assert metrics["value"].between(metrics["ci_low"], metrics["ci_high"]).all()
 
 
+def test_the_command_finds_the_generators_of_the_cache(sbg, tmp_path):
+    rng = np.random.default_rng(0)
+    for first_id, split in [(0, "test"), (100, "train")]:
+        images = [
+            image | {"union_features": rng.normal(size=(len(image["pairs"]), 16))}
+            for image in draw_images(HEADER, 20, first_id)
+        ]
+        cache = write_split(tmp_path / "cache.zarr", HEADER, split, images).location
+    sbg("train-bgan", "--cache", cache, "--iterations", 10)
+    sbg("eval", "--cache", cache, "--out", tmp_path, "--strength", 0)
+    summary = pd.read_csv(tmp_path / "summary.csv").set_index("method")
+    assert summary.index[-2:].tolist() == ["sbg-balanced", "sbg-balanced@0"]
+    assert summary.loc["sbg-balanced@0", "mR@100"] < summary.loc["sbg-balanced", "mR@100"]
+    assert "What sbg-balanced fixed" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert (tmp_path / "training.svg").is_file()
+
+
 def test_seeds_have_rows_of_their_own_and_are_averaged(cache):
     results = evaluate(cache, [Sharpened(HEADER, seed=seed) for seed in (0, 1)])
     seeds = results.metrics().query("method == 'own' and metric == 'mR' and k == 50")
