@@ -1,0 +1,77 @@
+"""Table 12: BGAN trained along with the relation model, against BGAN trained after it."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sbg.cache_schema import Cache, Projection
+from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
+from sbg.extract import extract
+from sbg.pairs import Pairs
+from sbg.settings import Settings
+from sbg.train_bgan import Generator, PaperRecipe, train_generator
+from sbg.train_bgan.replay import EagerSteps
+from sbg.train_bgan.saving import build_generator, cache_tables
+from sbg.train_bgan.trainer import Trainer
+from sbg.train_sgg import train_sgg
+
+
+class _Follower:
+    """Takes one BGAN iteration on each of the relation model's batches, whose logits keep changing."""
+
+    def __init__(self, cache: Cache, recipe: PaperRecipe, seed: int) -> None:
+        self._cache, self._recipe, self._seed = cache, recipe, seed
+        self._trainer: Trainer | None = None
+        self._iteration = 0
+        self.projection: Projection | None = None
+
+    @property
+    def generator(self) -> Generator:
+        assert self._trainer is not None
+        return self._trainer.generator.eval()
+
+    @torch.enable_grad()
+    def __call__(self, logits: Tensor, features: Tensor, labels: Tensor) -> None:
+        trainer = self._trainer = self._trainer or self._start(features)
+        generator = trainer.generator
+        with torch.no_grad():
+            pairs = Pairs(logits, generator.project(features))
+            rows = generator.training_rows(pairs, generator.places()[labels], torch.ones_like(labels))
+        if len(labels):
+            trainer.set_rates(self._iteration)
+            EagerSteps(trainer.step)(rows, torch.arange(len(labels), device=labels.device))
+            self._iteration += 1
+
+    def _start(self, features: Tensor) -> Trainer:
+        """Features that are still being learnt have no principal directions yet, so these are random."""
+        full_width = features.shape[1]
+        width = min(full_width, COMPACT_FEATURE_WIDTH)
+        tables = {"counts": cache_tables(self._cache, self._recipe)["counts"]}
+        if width < full_width:
+            self.projection = Projection.random(full_width, width)
+            tables |= {name: torch.from_numpy(table) for name, table in self.projection.tables().items()}
+        header = self._cache.header.model_copy(update={"feature_width": width})
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seed + 1)
+            return Trainer(build_generator(header, self._recipe, self._seed, tables), features.device)
+
+
+def train_both_ways(
+    settings: Settings, cache: Cache, recipe: PaperRecipe, seed: int, split: str, folder: Path
+) -> tuple[Cache, dict[str, Generator]]:
+    """Train the settings' model anew in `folder`. Return its cache, and the `joint` and `gradual` generators.
+
+    No gradient of BGAN reaches the relation model, so both generators correct the same logits.
+    """
+    settings = (
+        settings.model_copy(update={"cache": str(folder / "cache.zarr")})
+        .override("model", weights=folder / "model.safetensors")
+        .override("train", seed=seed)
+        .override("extract", features="model", feature_width=COMPACT_FEATURE_WIDTH, image_features=False)
+    )
+    follower = _Follower(cache, recipe, seed)
+    train_sgg(settings, follower)
+    extract(settings, list(dict.fromkeys(["train", split])), projection=follower.projection)
+    retrained = Cache(settings.cache)
+    return retrained, {"joint": follower.generator, "gradual": train_generator(retrained, recipe, seed)}

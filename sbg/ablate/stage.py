@@ -1,0 +1,189 @@
+"""`sbg ablate`: train and score each variant once for each seed, and keep every finished run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sbg.ablate.variants import TABLES, Variant
+from sbg.cache_schema import Cache
+from sbg.cache_schema.bundle import digest
+from sbg.console import note
+from sbg.evaluate import Results, Reweight, Scores, Uncorrected, paired_difference, score_parts
+from sbg.evaluate.results import TALLIES_FILE
+from sbg.evaluate.text import write_csv
+from sbg.pairs import Correction
+from sbg.settings import Settings
+from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_generator
+from sbg.train_bgan.saving import cache_tables
+from sbg.train_bgan.stage import resolve_recipe
+
+
+def ablate(
+    settings: Settings,
+    out: Path,
+    tables: Sequence[str] = tuple(TABLES),
+    *,
+    seeds: int = 3,
+    split: str = "val",
+    iterations: int | None = None,
+) -> pd.DataFrame:
+    """Write `ablations.csv` (means over seeds) and `ablation_runs.csv` to `out`, and return the former.
+
+    Runs are kept under `out/runs` by their cache, recipe and seed, so a second call does only what is left
+    and both files always list every variant that is finished. The cache's generators are not touched.
+    """
+    study = _Study(settings, Cache(settings.cache), split, iterations, out / "runs")
+    wanted = [
+        (table, name, variant) for table in dict.fromkeys(tables) for name, variant in TABLES[table].items()
+    ]
+    study.run("none", 0)
+    for position, (table, name, variant) in enumerate(wanted, start=1):
+        if reason := study.obstacle(variant):
+            note(f"Table {table}, {name}: left out, as {reason}")
+            continue
+        for seed in range(seeds):
+            if not study.is_done(variant, seed):
+                note(f"Variant {position} of {len(wanted)}: table {table}, {name}, seed {seed}")
+                study.run(variant, seed)
+                _write_tables(study, seeds, out)
+    return _write_tables(study, seeds, out)
+
+
+@dataclass(frozen=True)
+class _Study:
+    """The runs on one split of one cache."""
+
+    settings: Settings
+    cache: Cache
+    split: str
+    iterations: int | None
+    folder: Path
+
+    def obstacle(self, variant: Variant) -> str | None:
+        """Why this cache or project cannot give `variant`."""
+        if variant in ("joint", "gradual"):
+            model = self.settings.model
+            if self.settings.data is None or model.checkpoint or model.name == "frequency":
+                return "it trains the relation model again, which needs the sbg.toml of a trainable model"
+            return None
+        if isinstance(variant, str):
+            return None
+        has_features = self.cache.header.feature_width > 0
+        if variant.region == "image" and any(
+            "image_features" not in self.cache.manifest(split).arrays for split in ("train", self.split)
+        ):
+            return "the cache has no whole-image features; extract with --image-features"
+        if (
+            isinstance(variant, PaperRecipe)
+            and variant.before_frequency
+            and self.cache.frequency_table() is None
+        ):
+            return "the model has no frequency term"
+        if isinstance(variant, BalancedRecipe) and not variant.layout and not has_features:
+            return "the cache has no union features"
+        return None
+
+    def is_done(self, variant: Variant, seed: int) -> bool:
+        return (self._place(variant, seed) / TALLIES_FILE).is_file()
+
+    def scores(self, variant: Variant, seed: int) -> Sequence[Scores]:
+        """The uncorrected model's scores and the variant's."""
+        return Results.load(self._place(variant, seed)).scores
+
+    def run(self, variant: Variant, seed: int) -> None:
+        header = self.cache.header
+        if self.is_done(variant, seed):
+            return
+        if variant == "none":
+            self._score(variant, seed, self.cache, Uncorrected(header))
+        elif variant == "reweight":
+            self._score(
+                variant, seed, self.cache, Reweight(header, cache_tables(self.cache, PaperRecipe())["counts"])
+            )
+        elif isinstance(variant, str):
+            self._run_both_modes(seed)
+        else:
+            generator = train_generator(self.cache, resolve_recipe(variant, self.iterations), seed)
+            self._score(variant, seed, self.cache, generator)
+
+    def _run_both_modes(self, seed: int) -> None:
+        # Imported here because every other table runs without stage 1 and its libraries.
+        from sbg.ablate.joint import train_both_ways
+
+        recipe = PaperRecipe() if self.iterations is None else PaperRecipe(iterations=self.iterations)
+        with TemporaryDirectory(dir=self.folder) as scratch:
+            cache, generators = train_both_ways(
+                self.settings, self.cache, recipe, seed, self.split, Path(scratch)
+            )
+            self._score("joint", seed, cache, generators["joint"])
+            self._score("gradual", seed, cache, generators["gradual"])
+
+    def _score(self, variant: Variant, seed: int, cache: Cache, correction: Correction) -> None:
+        header, manifest = cache.header, cache.manifest(self.split)
+        parts = cache.parts(self.split, correction.feature_arrays)
+        scores = score_parts(
+            header, parts, [Uncorrected(header), correction], coverage=manifest.coverage, quick=True
+        )
+        results = Results(
+            header.model,
+            header.task,
+            self.split,
+            manifest.ground_truth,
+            header.predicates[1:],
+            None,
+            (),
+            scores,
+        )
+        results.save(self._place(variant, seed))
+
+    def _place(self, variant: Variant, seed: int) -> Path:
+        identity: Any = variant
+        if variant in ("joint", "gradual"):
+            identity = [variant, self.iterations, self.settings.train.model_dump()]
+        elif not isinstance(variant, str):
+            identity = resolve_recipe(variant, self.iterations).model_dump()
+        splits = [split for split in ("train", "val") if split in self.cache.splits()]
+        contents = [self.cache.manifest(split).parts for split in (*splits, self.split)]
+        return self.folder / digest([contents, identity, None if _is_baseline(variant) else seed])
+
+
+def _is_baseline(variant: Variant) -> bool:
+    return variant in ("none", "reweight")
+
+
+def _write_tables(study: _Study, seeds: int, out: Path) -> pd.DataFrame:
+    means, runs = [], []
+    for table, variants in TABLES.items():
+        for name, variant in variants.items():
+            candidates = range(1 if _is_baseline(variant) else seeds)
+            done = {seed: study.scores(variant, seed) for seed in candidates if study.is_done(variant, seed)}
+            if not done:
+                continue
+            uncorrected, corrected = zip(*done.values(), strict=True)
+            label = {"table": table, "variant": name, "split": study.split}
+            values = pd.DataFrame(map(_values, corrected))
+            runs += [
+                label | {"seed": seed} | row
+                for seed, row in zip(done, values.to_dict("records"), strict=True)
+            ]
+            gain = paired_difference(corrected, uncorrected) if variant != "none" else (0.0, np.nan, np.nan)
+            spread = {"headline_sd": values["headline"].std()} | dict(
+                zip(("gain", "gain_low", "gain_high"), gain, strict=True)
+            )
+            keys = corrected[0].family.keys
+            is_exact = all(scores.is_exact(*key) for scores in corrected for key in keys)
+            mark = {} if corrected[0].proven_depths is None else {"approximate": not is_exact}
+            means.append(label | {"seeds": len(done)} | values.mean().to_dict() | spread | mark)
+    summary = pd.DataFrame(means)
+    write_csv(summary, out / "ablations.csv")
+    write_csv(pd.DataFrame(runs), out / "ablation_runs.csv")
+    return summary
+
+
+def _values(scores: Scores) -> dict[str, float]:
+    return {f"{name}@{k}": scores[name, k] for name, k in scores.family.keys} | {"headline": scores.headline}

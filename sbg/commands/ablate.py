@@ -1,0 +1,43 @@
+"""`sbg ablate`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sbg.commands.options import FOLDER, cache_option, config_option, optional_settings
+
+TABLE_NAMES = ("7", "8", "11", "12", "13", "14", "15", "16", "readings", "balanced")
+
+
+@click.command("ablate")
+@cache_option
+@click.option(
+    "--table",
+    "tables",
+    type=click.Choice(TABLE_NAMES),
+    multiple=True,
+    help="A table of the paper, other readings of it, or the parts of `balanced`.  [default: all]",
+)
+@click.option(
+    "--seeds", type=click.IntRange(min=1), default=3, show_default=True, help="Runs of each variant."
+)
+@click.option("--split", default="val", show_default=True, help="The split to score.")
+@click.option("--iterations", type=click.IntRange(min=1), help="[default: 4000]")
+@click.option("--out", type=FOLDER, help="[default: ablations in the results folder]")
+@config_option
+def command(
+    cache: str | None, tables: tuple[str, ...], out: Path | None, config: Path | None, **options: Any
+) -> None:
+    """Train and score variants of the recipes. Run it again to resume."""
+    from sbg.ablate import ablate
+    from sbg.console import say
+
+    settings = optional_settings(config, cache)
+    out = out or settings.results / "ablations"
+    say(
+        ablate(settings, out, tables or TABLE_NAMES, **options).to_string(
+            index=False, float_format="{:.2f}".format, na_rep=""
+        )
+    )
+    say(f"Wrote {out / 'ablations.csv'}")

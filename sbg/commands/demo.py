@@ -1,0 +1,20 @@
+"""`sbg demo`."""
+
+from pathlib import Path
+
+import click
+
+from sbg.commands.options import FOLDER
+
+
+@click.command("demo")
+@click.option("--out", type=FOLDER, default="sbg-demo", show_default=True, help="The project folder to make.")
+def command(out: Path) -> None:
+    """Run every stage on synthetic scenes, with no download."""
+    from sbg.console import say
+    from sbg.demo import run_demo
+    from sbg.evaluate.grid import show_results
+
+    results = out / "results"
+    show_results(run_demo(out), results)
+    say(f"Open {results / 'report.html'} and {results / 'example.png'}. Every other command works in {out}.")

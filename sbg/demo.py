@@ -1,0 +1,84 @@
+"""`sbg demo`: all three stages on scenes that sbg draws itself."""
+
+from pathlib import Path
+
+from sbg.cache_schema import Cache
+from sbg.console import say
+from sbg.datasets import load_dataset, read_picture
+from sbg.datasets.synthetic import write_scenes
+from sbg.errors import UserError
+from sbg.evaluate import Results, evaluate
+from sbg.extract import extract
+from sbg.predict import draw_graph, load_predictor
+from sbg.settings import (
+    DataSettings,
+    DetectorSettings,
+    ExtractSettings,
+    ModelSettings,
+    Settings,
+    TrainSettings,
+    load_settings,
+    save_settings,
+)
+from sbg.train_bgan import load_generators, train_bgan
+from sbg.train_bgan.stage import describe_training
+from sbg.train_sgg import train_sgg
+
+_BGAN_ITERATIONS = 500
+_EXAMPLE_CANDIDATES = 40
+
+
+def run_demo(out: Path) -> Results:
+    """Make a whole project in `out` and return its results. An earlier demo there is carried on."""
+    settings = _start_project(out.absolute())
+    say("The scenes are synthetic, so these figures show the method at work and say nothing of real data.")
+    say("The relation model sees only labels and boxes; the generators also see each pair's pixels.")
+    write_scenes(settings.require_data().path)
+    train_sgg(settings)
+    extract(settings)
+    cache = Cache(settings.cache)
+    for recipe in ("paper", "balanced"):
+        say(describe_training(cache, train_bgan(cache, recipe, iterations=_BGAN_ITERATIONS)))
+    results = evaluate(cache, load_generators(cache), "test", settings.results)
+    _draw_example(settings, settings.results / "example.png")
+    return results
+
+
+def _start_project(out: Path) -> Settings:
+    settings = Settings(
+        cache=str(out / "cache.zarr"),
+        results=out / "results",
+        data=DataSettings(path=out / "scenes"),
+        detector=DetectorSettings(backbone="tiny"),
+        model=ModelSettings(pixels=False, weights=out / "model.safetensors"),
+        train=TrainSettings(iterations=200),
+        extract=ExtractSettings(features="backbone"),
+    )
+    config = out / "sbg.toml"
+    if config.is_file() and load_settings(config) == settings:
+        return settings
+    for path in (
+        config,
+        Path(settings.cache),
+        settings.results,
+        settings.require_data().path,
+        settings.model.weights,
+    ):
+        if path.exists():
+            raise UserError(f"{path} is not the demo's, and would be overwritten; choose another --out")
+    save_settings(settings, config)
+    return settings
+
+
+def _draw_example(settings: Settings, path: Path) -> None:
+    """Draw, of the first test scenes, the one in which the correction changes most annotated pairs."""
+    predictor = load_predictor(settings)
+    candidates = []
+    for scene in load_dataset(settings.require_data()).splits["test"][:_EXAMPLE_CANDIDATES]:
+        picture = read_picture(scene)
+        graph = predictor.graph(picture, scene.boxes, scene.labels.tolist())
+        relations = graph.relations(len(scene.relations))
+        changed = sum(relation.predicate != relation.uncorrected_predicate for relation in relations)
+        candidates.append((changed, picture, graph))
+    _, picture, graph = max(candidates, key=lambda candidate: candidate[0])
+    draw_graph(picture, graph, path)
