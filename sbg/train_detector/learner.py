@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from torch.optim import AdamW, Optimizer
@@ -44,7 +45,7 @@ def prepare_training(detector: nn.Module, recipe: Recipe, iterations: int) -> tu
         trunk_rate = recipe.trunk_rate
         trunk.requires_grad_(trunk_rate > 0)
     in_trunk = set(trunk.parameters())
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": list(trunk.parameters()), "lr": trunk_rate * recipe.learning_rate},
         {"params": [parameter for parameter in detector.parameters() if parameter not in in_trunk]},
     ]

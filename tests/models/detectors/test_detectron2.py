@@ -110,8 +110,11 @@ def test_detections_and_scores_are_the_librarys(tmp_path, name, entries):
 
 def test_the_shipped_config_takes_the_model_zoos_resnext_weights(tmp_path):
     from detectron2 import model_zoo
+    from detectron2.modeling import build_model
 
-    zoo = model_zoo.get("COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x.yaml", device="cpu").state_dict()
+    config = model_zoo.get_config("COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x.yaml")
+    config.MODEL.DEVICE = "cpu"
+    zoo = build_model(config).state_dict()
     arrays = {name: np.full(value.shape, 2, dtype=np.int8) for name, value in zoo.items()}
     (tmp_path / "model_final.pkl").write_bytes(pickle.dumps({"model": arrays, "__author__": "zoo"}))
 

@@ -1,5 +1,6 @@
 """A Faster R-CNN of detectron2 behind sbg's interface."""
 
+import warnings
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,9 @@ from sbg.models.detectors.base import Detections, Size
 from sbg.models.detectors.detectron2.config import default_config
 from sbg.models.detectors.framing import FramedDetector, Framing
 from sbg.models.pooling import POOLED_SIZE
+
+# detectron2's anchor generator sets this off, and a user can do nothing about it.
+warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
 
 
 class _Framing(Framing):

@@ -1,0 +1,20 @@
+"""The commands of docs/table1.md, for one of its three models, on random checkpoints and drawn scenes."""
+
+import pytest
+
+from tests.documented import code_blocks, run_block
+from tests.models.checkpoint.drawn import write_data, write_run
+
+
+@pytest.mark.acceptance
+def test_the_commands_give_a_table(shared, tmp_path):
+    write_data(tmp_path / "vg150", train=20, val=5, test=5)
+    for task in ("predcls", "sgcls", "sgdet"):
+        write_run(tmp_path / f"checkpoints/vctree-{task}", shared / "reference/checkpoints", "vctree", task)
+    commands = code_blocks("docs/table1.md")[0].replace("motif vctree transformer", "vctree")
+
+    run_block(commands.replace("--recipe paper", "--recipe paper --iterations 20"), tmp_path)
+
+    table = (tmp_path / "table1/table.md").read_text()
+    print(table)
+    assert all(word in table for word in ("PredCls", "SGCls", "SGDet", "dlfe", "sbg-paper"))
