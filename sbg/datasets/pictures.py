@@ -1,12 +1,13 @@
 """Picture files as 8-bit RGB."""
 
+import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sbg.console import progress
 from sbg.datasets.scene import Scene
@@ -19,6 +20,16 @@ PICTURE_SUFFIXES = frozenset(
 
 # Named, because some of Pillow's other decoders hand the file to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on odd ones.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 # Pillow's own limit is below what a 200-megapixel phone takes. `_opened` refuses what it would warn of.
@@ -36,8 +47,10 @@ def read_picture(scene: Scene) -> Image.Image:
 def read_upright_picture(path: Path) -> Image.Image:
     """The picture as a viewer shows it, with its EXIF rotation applied."""
     with _opened(path) as picture:
-        ImageOps.exif_transpose(picture, in_place=True)
-        return _as_rgb(picture)
+        # Decoding comes first: it turns a TIFF upright and removes its tag.
+        stored = _as_rgb(picture)
+        turn = _TO_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return stored if turn is None else stored.transpose(turn)
 
 
 def picture_size(path: Path) -> tuple[int, int]:
@@ -101,7 +114,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path}: no such picture; check the path") from None
     except UnidentifiedImageError:
         raise UserError(f"{path}: not a picture that sbg can read; save it as JPEG or PNG") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, TypeError, ValueError, struct.error) as error:
         raise UserError(f"{path}: the picture cannot be read ({error}); copy or save it again") from None
 
 

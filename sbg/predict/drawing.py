@@ -21,7 +21,7 @@ _SURE_OBJECT_SCORE = 0.5
 _MOST_OBJECTS = 10
 
 _MARGIN, _COLUMN_GAP, _HEADING = 16, 30, 44
-_PICTURE_SIDE = 400
+_SMALLEST_PICTURE, _LARGEST_PICTURE = 240, 400
 _ROW, _NODE_HEIGHT, _TAG_HEIGHT = 36, 22, 14
 # Dark enough for white text, and none of them near the orange of a changed predicate.
 _COLOURS = (
@@ -48,10 +48,12 @@ def draw_graph(picture: Image.Image, graph: SceneGraph, path: Path | str, top: i
 
     with plain_text([model, *names.values(), *before, *after]):
         diagram = _Diagram(relations, names, colours, panels)
-        scale = _PICTURE_SIDE / max(picture.size)
+        diagram_height = _HEADING + _ROW * max(len(relations), 1)
+        side = min(max(*picture.size, diagram_height, _SMALLEST_PICTURE), _LARGEST_PICTURE)
+        scale = side / max(picture.size)
         left = _MARGIN + picture.width * scale + _COLUMN_GAP
         width = left + len(panels) * (diagram.width + _COLUMN_GAP) - _COLUMN_GAP + _MARGIN
-        height = 2 * _MARGIN + max(picture.height * scale, _HEADING + _ROW * max(len(relations), 1))
+        height = 2 * _MARGIN + max(picture.height * scale, diagram_height)
         figure = Figure(figsize=(width / 72, height / 72))
         axes = figure.add_axes((0, 0, 1, 1))
         _draw_picture(axes, picture, scale)
@@ -150,9 +152,9 @@ class _Diagram:
         self.subject_width = max((_text_width(names[each.subject]) for each in relations), default=0) + 16
         self.object_width = max((_text_width(names[each.object]) for each in relations), default=0) + 16
         predicates = (name for panel in panels for name in panel.predicates)
-        self.arrow_width = max((_text_width(name, weight="bold") for name in predicates), default=60) + 34
+        arrow_width = max((_text_width(name, weight="bold") for name in predicates), default=60) + 34
         subtitles = (_text_width(panel.subtitle, 9) for panel in panels)
-        self.width = max(self.subject_width + self.arrow_width + self.object_width, *subtitles)
+        self.width = max(self.subject_width + arrow_width + self.object_width, *subtitles)
 
     def draw(self, axes: Axes, panel: _Panel, left: float) -> None:
         axes.text(left, _MARGIN + 12, panel.title, color=INK, size=13, weight="bold")
@@ -161,7 +163,7 @@ class _Diagram:
         if not self.relations:
             axes.text(left, _MARGIN + _HEADING + 16, "No relation", color=GREY)
         start = left + self.subject_width
-        fork, end = start + 10, start + self.arrow_width
+        fork, end = start + 10, left + self.width - self.object_width
         subject_heights: dict[int, float] = {}
         for position, relation in enumerate(self.relations):
             y = _MARGIN + _HEADING + _ROW * (position + 0.5)

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from sbg.datasets import check_pictures, read_picture
+from sbg.datasets.pictures import read_upright_picture
 from sbg.errors import UserError
 from tests.datasets.writers import (
     HEIGHT,
@@ -86,3 +87,46 @@ def test_vrd_takes_missing_sizes_from_its_pictures(tmp_path):
     write_pictures(tmp_path / "elsewhere/sg_test_images", some_graphs())
     scenes = all_scenes(load(tmp_path, images=tmp_path / "elsewhere"))
     assert {(scene.width, scene.height) for scene in scenes} == {(WIDTH, HEIGHT)}
+
+
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+@pytest.mark.parametrize(("orientation", "quarter_turns"), [(1, 0), (8, 1), (3, 2), (6, 3)])
+def test_a_jpeg_is_read_as_a_viewer_shows_it(tmp_path, mode, orientation, quarter_turns):
+    stored = np.zeros((16, 32, 3), np.uint8)
+    stored[:8, :8] = 200, 40, 90
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(stored).convert(mode).save(tmp_path / "a.jpg", quality=100, subsampling=0, exif=exif)
+    np.testing.assert_allclose(
+        read_upright_picture(tmp_path / "a.jpg"), np.rot90(stored, quarter_turns), atol=3
+    )
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".gif", ".tif", ".bmp"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_picture_is_read_or_named(tmp_path, suffix):
+    chance, path = np.random.default_rng(0), tmp_path / f"a{suffix}"
+    exif = Image.Exif()
+    exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.Make: "maker", ExifTags.Base.XResolution: 72})
+    Image.new("RGB", (8, 6), "teal").save(path, exif=exif)
+    whole = np.frombuffer(path.read_bytes(), np.uint8)
+    outcomes = set()
+    for position in range(min(len(whole), 150)):
+        damaged = whole.copy()
+        damaged[position] = chance.integers(13)
+        path.write_bytes(damaged.tobytes())
+        try:
+            outcomes.add(read_upright_picture(path).mode)
+        except UserError as error:
+            outcomes.add(str(error).partition(": ")[0])
+    assert outcomes == {"RGB", str(path)}
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(tmp_path, suffix, orientation):
+    exif, path = Image.Exif(), tmp_path / f"a{suffix}"
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3)).save(path, exif=exif)
+    with Image.open(path) as picture:
+        assert np.array_equal(read_upright_picture(path), ImageOps.exif_transpose(picture))
