@@ -19,8 +19,8 @@ from sbg.evaluate.ranking import Ranker
 from sbg.evaluate.tallies import DEPTH, Ranking, Truth
 from sbg.pairs import Correction, Pairs, predicate_probabilities
 
-# Scores in one batch. A CPU wants them in its cache; a GPU wants few launches.
-_BATCH_SCORES = {"cpu": 1 << 20, "cuda": 1 << 25}
+# Scores in one batch: enough to hide the cost of each call, and little beside a part.
+_BATCH_SCORES = {"cpu": 1 << 22, "cuda": 1 << 25}
 # Covers the float32 rounding by which a bound may differ from the score that it stands for.
 _BOUND_MARGIN = 1 + 1e-5
 
