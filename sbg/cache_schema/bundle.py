@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 import zarr
+from numcodecs import blosc
 from zarr.codecs import BloscCodec
 from zarr.core.buffer import Buffer
 from zarr.storage import MemoryStore
@@ -59,8 +60,8 @@ def write_bundle(
     encoded: dict[str, Buffer] = {}
     group = zarr.create_group(MemoryStore(encoded))
     for name, array in arrays.items():
-        row_bytes = max(1, math.prod(array.shape[1:]) * array.itemsize)
-        chunks = (min(len(array), _CHUNK_BYTES // row_bytes), *array.shape[1:])
+        chunk_count = max(1, math.ceil(array.nbytes / _CHUNK_BYTES))
+        chunks = (math.ceil(len(array) / chunk_count), *array.shape[1:])
         stored = group.create_array(
             name,
             shape=array.shape,
@@ -111,11 +112,8 @@ class Bundle:
         return {key.partition("/")[0] for key in self.attributes["checksums"]}
 
     def read(self, names: Collection[str]) -> dict[str, Array]:
-        encoded = MemoryStore(self._fetch(names), read_only=True)
-        return {
-            name: np.asarray(zarr.open_array(encoded, path=name, mode="r", zarr_format=3)[...])
-            for name in names
-        }
+        encoded = self._fetch(names)
+        return {name: _decode(name, encoded) for name in names}
 
     def verify(self) -> None:
         self._fetch(self.array_names)
@@ -130,6 +128,17 @@ class Bundle:
                 raise DamageError(f"{self.store.location}/{self.path}/{key} is {fault}; {_REPAIR}")
             values[key] = value
         return values
+
+
+def _decode(name: str, encoded: Mapping[str, Buffer]) -> Array:
+    """Decompress straight into the result: Zarr's reader copies once more and takes twice as long."""
+    metadata = json.loads(encoded[f"{name}/{METADATA_KEY}"].to_bytes())
+    rows, *row_shape = metadata["shape"]
+    chunk_rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
+    chunks = np.empty((math.ceil(rows / chunk_rows), chunk_rows, *row_shape), metadata["data_type"])
+    for index, chunk in enumerate(chunks if chunks.size else ()):
+        blosc.decompress(encoded[f"{name}/c.{index}" + ".0" * len(row_shape)].as_numpy_array(), chunk)
+    return chunks.reshape(len(chunks) * chunk_rows, *row_shape)[:rows]
 
 
 def _checksum(value: Buffer) -> str:

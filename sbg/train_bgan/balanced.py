@@ -101,10 +101,6 @@ class BalancedGenerator(Generator):
             scale = (spread.clamp(min=0.01 * spread.mean()) * spread.mean()).sqrt().clamp(min=1e-12)
             self.feature_moments.copy_(torch.stack([mean, scale]))
 
-    def bias(self, rows: Rows) -> Tensor:
-        evidence, worth = self._evidence(rows)
-        return evidence @ self.trust + self._hit_worth(worth).log()
-
     def play(self, batch: Rows) -> tuple[Tensor, Tensor, Tensor]:
         opinions, log_worth = self._opinions(batch)
         # Each member answers for itself, and without the model's logits: those are too good on training rows.

@@ -61,11 +61,7 @@ class Generator(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, pairs: Pairs) -> Rows:
-        """All that `bias` needs and training does not change."""
-
-    @abstractmethod
-    def bias(self, rows: Rows) -> Tensor:
-        """(rows, columns) what is added to the logits."""
+        """The generator's inputs, as far as training does not change them."""
 
     @abstractmethod
     def training_rows(self, pairs: Pairs, labels: Tensor, relation_counts: Tensor) -> Rows:

@@ -51,9 +51,6 @@ class PaperGenerator(Generator):
             rows["features"] = self._features(pairs)
         return rows
 
-    def bias(self, rows: Rows) -> Tensor:
-        return self.stack(self._inputs(rows)[0])
-
     def training_rows(self, pairs: Pairs, labels: Tensor, relation_counts: Tensor) -> Rows:
         rows = self.encode(pairs) | {"labels": labels}
         return rows if self.recipe.train_encoder else self._with_targets(rows)
@@ -73,7 +70,8 @@ class PaperGenerator(Generator):
         return rmsprop([parameter for parameter in self.parameters() if parameter.requires_grad], rate)
 
     def _corrected(self, rows: Rows) -> Tensor:
-        return (rows["logits"] + self.strength * self.bias(rows) + rows.get("frequency", 0)).softmax(dim=1)
+        bias = self.stack(self._inputs(rows)[0])
+        return (rows["logits"] + self.strength * bias + rows.get("frequency", 0)).softmax(dim=1)
 
     def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """G's input, and the prior `φ(f) + b_glo` that a constructed bias starts from."""
@@ -81,7 +79,7 @@ class PaperGenerator(Generator):
         mapped = (
             torch.zeros_like(logits)
             if self.feature_map is None
-            else self.feature_map(rows["features"].float())
+            else self.feature_map(rows["features"].to(logits.dtype))
         )
         prior = mapped + self.global_bias
         if self.recipe.separate_inputs:

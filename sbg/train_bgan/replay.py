@@ -22,9 +22,7 @@ class EagerSteps:
 
     def __call__(self, rows: Rows, chosen: Tensor) -> Tensor:
         batch = {name: values.index_select(0, chosen) for name, values in rows.items()}
-        return self._step(
-            batch | {"shares": torch.full((len(chosen),), 1 / len(chosen), device=chosen.device)}
-        )
+        return self._step(batch | {"shares": rows["logits"].new_full((len(chosen),), 1 / len(chosen))})
 
 
 class ReplayedSteps:

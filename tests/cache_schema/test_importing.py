@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from sbg import Cache
+from tests.toy_outputs import folder_contents, toy_image
+
+
+@pytest.fixture
+def arrays():
+    rng = np.random.default_rng(0)
+    images = [toy_image(rng, number, objects=3 + number) for number in range(3)]
+    names = {"gt_rels": "gt_relations", "rel_logits": "logits"}
+    flat = ["gt_boxes", "gt_labels", "gt_rels", "pairs", "rel_logits", "union_features"]
+    offsets = {"gt_box_offsets": "gt_boxes", "gt_rel_offsets": "gt_relations", "pair_offsets": "pairs"}
+    return (
+        {"num_object_classes": 3, "num_predicates": 5, "image_sizes": [image["size"] for image in images]}
+        | {name: np.concatenate([image[names.get(name, name)] for image in images]) for name in flat}
+        | {name: np.cumsum([0] + [len(image[of]) for image in images]) for name, of in offsets.items()}
+    )
+
+
+@pytest.fixture
+def command(tmp_path):
+    def build(arrays, split="test"):
+        np.savez(tmp_path / "out.npz", **arrays)
+        return (
+            "import",
+            tmp_path / "out.npz",
+            "--cache",
+            tmp_path / "c",
+            "--split",
+            split,
+            "--task",
+            "predcls",
+        )
+
+    return build
+
+
+def test_names_are_kept_and_serve_later_splits(arrays, command, sbg, tmp_path):
+    names = {"class_names": ["猫", "b", "c"], "image_ids": np.array([b"x", b"y", b"z"])}
+    sbg(*command(arrays | names, "train"), "--name", "mine")
+    sbg(*command(arrays))
+    cache = Cache(tmp_path / "c")
+    assert (cache.header.model, cache.header.classes[1:]) == ("mine", ("猫", "b", "c"))
+    assert next(cache.parts("train")).image_ids == ("x", "y", "z")
+    assert cache.predicate_counts().sum() == 9
+
+
+def test_given_training_triplets_replace_derived_ones(arrays, command, sbg, tmp_path):
+    sbg(*command(arrays, "train"))
+    sbg(*command(arrays | {"train_triplets": [[1, 2, 3]]}))
+    assert Cache(tmp_path / "c").seen_triplets().tolist() == [[1, 2, 3]]
+
+
+def test_importing_again_repairs_but_never_replaces(arrays, command, sbg, refused, tmp_path):
+    sbg(*command(arrays))
+    before = folder_contents(tmp_path / "c")
+    next((tmp_path / "c").glob("test/*/logits/c.*")).unlink()
+    sbg(*command(arrays))
+    assert folder_contents(tmp_path / "c") == before
+    assert "other data" in refused(*command(arrays | {"rel_logits": arrays["rel_logits"] + 1}))
+    assert folder_contents(tmp_path / "c") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"pairs": None}, "pairs is missing"),
+        ({"pair_offsets": [0, 6, 18, 30]}, "pair_offsets must be 4 integers"),
+        ({"num_predicates": 9}, "number of predicates"),
+        ({"num_predicates": 10**9}, "outside the supported"),
+        ({"class_names": ["a"]}, "must hold 3 names"),
+        ({"class_names": np.array([{}] * 3)}, "plain arrays"),
+        ({"train_triplets": [[1, 2, 9]]}, "training triplets"),
+    ],
+)
+def test_a_wrong_file_is_named_and_writes_nothing(arrays, command, refused, tmp_path, change, cause):
+    line = refused(*command({name: value for name, value in (arrays | change).items() if value is not None}))
+    assert cause in line
+    assert "out.npz" in line
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_cut_file_is_refused(arrays, command, refused, tmp_path):
+    arguments = command(arrays)
+    (tmp_path / "out.npz").write_bytes((tmp_path / "out.npz").read_bytes()[:900])
+    assert "not a whole .npz" in refused(*arguments)

@@ -1,0 +1,63 @@
+"""Algorithm 1 as the paper prints it: real convolutions, and each value computed wherever it is named."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def as_convolutions(stack):
+    """The kernel-3 convolutions that a stack of linear layers stands for, on (rows, channels, 1)."""
+    layers = []
+    for layer in stack:
+        if isinstance(layer, nn.Linear):
+            convolution = nn.Conv1d(layer.in_features, layer.out_features, 3, padding=1).to(layer.weight)
+            convolution.weight.data[:, :, 1] = layer.weight.data
+            convolution.bias.data = layer.bias.data.clone()
+            layers.append(convolution)
+        else:
+            layers.append(nn.LeakyReLU(0.2))
+    return nn.Sequential(*layers)
+
+
+class PlainAlgorithm:
+    """Starts from the weights of a `Trainer` of recipe `paper`."""
+
+    def __init__(self, trainer):
+        self.feature_map = copy.deepcopy(trainer.generator.feature_map)
+        self.global_bias = trainer.generator.global_bias
+        self.generator = as_convolutions(trainer.generator.stack)
+        self.critic = as_convolutions(trainer.critic)
+        self.generator_optimizer = torch.optim.RMSprop(self.generator.parameters(), 1e-4)
+        self.critic_optimizer = torch.optim.RMSprop(self.critic.parameters(), 5e-4)
+        self.schedules = [
+            torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, trainer.recipe.iterations, rate / 10)
+            for optimizer, rate in [(self.generator_optimizer, 1e-4), (self.critic_optimizer, 5e-4)]
+        ]
+
+    def predict(self, logits, prior):
+        return self.generator((logits + prior)[:, :, None])[:, :, 0]
+
+    def verdict(self, bias):
+        return self.critic(bias[:, :, None]).mean()
+
+    def step(self, logits, features, labels):
+        prior = self.feature_map(features) + self.global_bias
+        corrected = logits + prior
+        rows = torch.arange(len(labels), device=labels.device)
+        gaps = corrected.max(dim=1).values - corrected[rows, labels]
+        constructed = prior.clone()
+        constructed[rows, labels] += (gaps + 1e-4) * (corrected.argmax(dim=1) != labels)
+        for _ in range(5):
+            self.critic_optimizer.zero_grad()
+            (self.verdict(self.predict(logits, prior).detach()) - self.verdict(constructed)).backward()
+            self.critic_optimizer.step()
+            for parameter in self.critic.parameters():
+                parameter.data.clamp_(-0.01, 0.01)
+        self.generator_optimizer.zero_grad()
+        bias = self.predict(logits, prior)
+        (0.075 * functional.cross_entropy(logits + bias, labels) - self.verdict(bias)).backward()
+        self.generator_optimizer.step()
+        for schedule in self.schedules:
+            schedule.step()

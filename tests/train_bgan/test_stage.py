@@ -1,0 +1,175 @@
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from sbg import Cache, UserError, load_generator, train_classifier_correction
+from sbg.evaluate import Reweight, Uncorrected, score_parts
+from sbg.pairs import Pairs
+from sbg.train_bgan import BalancedRecipe, PaperRecipe, load_generators, train_bgan, train_generator
+from sbg.train_bgan.balanced import BalancedGenerator
+from sbg.train_bgan.saving import build_generator, cache_tables
+from tests.toy_outputs import PREDICATES, toy_image, write_toy_cache
+
+SMALL = BalancedRecipe(iterations=80, width=32, generator_rate=1e-2)
+BOTH = pytest.mark.parametrize("recipe", [SMALL, PaperRecipe(iterations=20)], ids=lambda recipe: recipe.name)
+
+
+def pairs_of(cache):
+    return Pairs.from_part(next(cache.parts("test", {"union_features"})), torch.device("cpu"))
+
+
+def scored(cache, *corrections):
+    parts = cache.parts("test", corrections[0].feature_arrays)
+    return score_parts(cache.header, parts, corrections, quick=True)
+
+
+def reweight(cache):
+    return Reweight(cache.header, cache.predicate_counts())
+
+
+@pytest.fixture(scope="module")
+def balanced(toy_cache):
+    return train_generator(toy_cache, SMALL, 0)
+
+
+def test_balanced_starts_at_reweight(toy_cache):
+    untrained = build_generator(toy_cache.header, SMALL, 0, cache_tables(toy_cache, SMALL))
+    pairs = pairs_of(toy_cache)
+    torch.testing.assert_close(untrained.score(pairs), reweight(toy_cache).score(pairs))
+    torch.testing.assert_close(untrained.ceilings, reweight(toy_cache).ceilings)
+
+
+def test_balanced_reads_from_the_features_what_the_logits_lack(toy_cache, balanced):
+    trained, start = scored(toy_cache, balanced, reweight(toy_cache))
+    assert trained["A", 50] > start["A", 50] + 20
+
+
+def test_useless_features_are_not_trusted(tmp_path):
+    cache = Cache(write_toy_cache(tmp_path / "c", image=partial(toy_image, signal=0)))
+    trained, start = scored(cache, train_generator(cache, SMALL, 0), reweight(cache))
+    assert trained["A", 50] == pytest.approx(start["A", 50], abs=3)
+
+
+def test_harm_on_validation_gives_the_starting_point_and_says_so(toy_cache, monkeypatch):
+    monkeypatch.setattr(BalancedGenerator, "fit_trust", lambda self, *_, **__: self.trust[2:].fill_(-3))
+    generator = train_generator(toy_cache, SMALL, 0)
+    assert "put back to its starting point" in generator.remarks[-1]
+    pairs = pairs_of(toy_cache)
+    torch.testing.assert_close(generator.score(pairs), reweight(toy_cache).score(pairs))
+
+
+def test_without_a_validation_split_training_images_stand_in(tmp_path):
+    cache = Cache(write_toy_cache(tmp_path / "c", [("train", 300), ("test", 60)]))
+    generator = train_generator(cache, SMALL, 0)
+    assert "no validation split" in generator.remarks[0]
+    trained, start = scored(cache, generator, reweight(cache))
+    assert trained["A", 50] > start["A", 50] + 20
+
+
+def test_strength_trades_recall_for_mean_recall_and_leaves_the_original(toy_cache, balanced):
+    low, high = scored(toy_cache, balanced.with_strength(0), balanced.with_strength(1000))
+    assert low["R", 50] > high["R", 50]
+    assert low["mR", 50] < high["mR", 50]
+    assert balanced.strength == 1
+
+
+@BOTH
+def test_a_predicate_without_training_rows_keeps_its_probability(toy_cache, recipe):
+    pairs = pairs_of(toy_cache)
+    corrected = train_generator(toy_cache, recipe, 0).score(pairs)
+    plain = Uncorrected(toy_cache.header).score(pairs)
+    assert torch.equal(corrected[:, -1], plain[:, -1])
+    assert not torch.allclose(corrected[:, 0], plain[:, 0])
+
+
+@BOTH
+def test_a_saved_generator_corrects_full_features_as_eval_does(tmp_path, recipe):
+    image = partial(toy_image, feature_width=40)
+    cache = Cache(write_toy_cache(tmp_path / "c", [("train", 60), ("test", 1)], image, feature_width=16))
+    trained = train_bgan(cache, recipe)
+    module = load_generator(cache.generator_location(f"{trained.method}-seed0"))
+    given = image(np.random.default_rng(1), 0)
+    logits, features, pairs, boxes, labels = (
+        torch.tensor(given[name]) for name in ("logits", "union_features", "pairs", "gt_boxes", "gt_labels")
+    )
+    objects = {"boxes": boxes, "labels": labels, "size": given["size"]}
+    assert isinstance(module, torch.nn.Module)
+    torch.testing.assert_close(
+        module(logits, features, pairs=pairs, **objects), trained.score(pairs_of(cache))
+    )
+    assert module(logits[:0], features[:0], pairs=pairs[:0], **objects).shape == (0, 5)
+    with pytest.raises(UserError, match=r"give \(pairs, 40\)"):
+        module(logits, features[:, :16], pairs=pairs, **objects)
+
+
+@BOTH
+@pytest.mark.parametrize("features", [True, False])
+def test_sigmoid_scores_without_a_background_with_or_without_features(tmp_path, recipe, features):
+    def image(rng, image_id):
+        return toy_image(rng, image_id, has_background=False) | ({} if features else {"union_features": None})
+
+    sizes = [("train", 60), ("val", 20), ("test", 5)]
+    cache = Cache(write_toy_cache(tmp_path / "c", sizes, image, score_kind="sigmoid", has_background=False))
+    generator = train_generator(cache, recipe, 0).with_strength(0)
+    pairs = Pairs.from_part(next(cache.parts("test", generator.feature_arrays)), torch.device("cpu"))
+    if recipe.name == "balanced":
+        generator.worth_trust.zero_()
+    torch.testing.assert_close(generator.score(pairs).sum(dim=1), pairs.logits.sigmoid().sum(dim=1))
+
+
+def test_one_seed_gives_one_csv_from_a_copied_cache(toy_cache, tmp_path, monkeypatch, sbg):
+    tables = []
+    for folder, seed in [("a", 1), ("b c", 1), ("d", 2)]:
+        shutil.copytree(toy_cache.location, tmp_path / folder / "copy.zarr")
+        monkeypatch.chdir(tmp_path / folder)
+        printed = sbg("train-bgan", "--cache", "copy.zarr", "--iterations", 15, "--seed", seed)
+        assert "recipe balanced" in printed
+        assert "for want of training rows: never seen" in printed
+        sbg("eval", "--cache", "copy.zarr", "--no-report")
+        tables.append((tmp_path / folder / "results" / "metrics.csv").read_bytes())
+    assert tables[0] == tables[1] != tables[2]
+
+
+def test_training_never_reads_the_test_split(toy_cache, tmp_path, balanced):
+    copy = shutil.copytree(toy_cache.location, tmp_path / "c")
+    for chunk in copy.glob("test/part-*/*/c*"):
+        chunk.unlink()
+    assert torch.equal(train_generator(Cache(copy), SMALL, 0).trust, balanced.trust)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"model": "other"}, "another model"), ({"predicates": PREDICATES[::-1]}, "another vocabulary")],
+)
+def test_a_generator_from_elsewhere_is_refused(tmp_path, options, cause):
+    ours = write_toy_cache(tmp_path / "ours", [("train", 8)])
+    theirs = write_toy_cache(tmp_path / "theirs", [("train", 8)], **options)
+    train_bgan(theirs, "paper", iterations=1)
+    shutil.copytree(theirs / "generators", ours / "generators")
+    with pytest.raises(UserError, match=cause):
+        load_generators(ours)
+
+
+def test_a_cache_without_a_train_split_says_what_to_run(tmp_path, refused):
+    location = write_toy_cache(tmp_path / "c", [("test", 2)])
+    assert "sbg extract --split train" in refused("train-bgan", "--cache", location)
+
+
+@pytest.mark.parametrize("has_background", [False, True])
+def test_any_long_tailed_classifier_is_corrected(has_background):
+    rng = np.random.default_rng(0)
+    shares = np.array([0.6, 0.3, 0.07, 0.03])
+    labels = rng.choice(4, 2500, p=shares)
+    features = rng.normal(size=(2500, 8)) + 3 * np.eye(8)[labels]
+    logits = np.log(shares) + 0.3 * features[:, :4]
+    correction = train_classifier_correction(
+        logits[:2000], features[:2000], labels[:2000], has_background=has_background, recipe=SMALL
+    )
+    is_rarest = np.flatnonzero(labels[2000:] == 3) + 2000
+    scores = correction(torch.tensor(logits[is_rarest]), torch.tensor(features[is_rarest]))
+    assert scores.shape[1] == 4 - has_background
+    assert (logits[is_rarest].argmax(axis=1) == 3).mean() < 0.1
+    assert (scores.argmax(dim=1) + has_background == 3).float().mean() > 0.7

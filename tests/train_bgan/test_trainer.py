@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+
+from sbg import Cache
+from sbg.cache_schema import Part, make_record
+from sbg.cache_schema import writer as writer_module
+from sbg.pairs import Pairs
+from sbg.train_bgan import BalancedRecipe, PaperRecipe
+from sbg.train_bgan.pools import training_batches
+from sbg.train_bgan.replay import EagerSteps, ReplayedSteps
+from sbg.train_bgan.saving import build_generator, cache_tables
+from sbg.train_bgan.sources import Source, foreground_rows
+from sbg.train_bgan.trainer import Trainer
+from tests.toy_outputs import toy_image, write_toy_cache
+from tests.train_bgan.plain_algorithm import PlainAlgorithm
+
+CPU = torch.device("cpu")
+GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+def start(cache, recipe, device=CPU):
+    torch.manual_seed(0)
+    return Trainer(build_generator(cache.header, recipe, 0, cache_tables(cache, recipe)), device)
+
+
+def batches_of(trainer, cache, budget=1 << 30):
+    source = Source.from_split(cache, "train", trainer.generator.feature_arrays)
+    return training_batches(trainer.generator, source, budget)
+
+
+def test_the_fast_step_is_algorithm_1(toy_cache):
+    trainer = start(toy_cache, PaperRecipe(iterations=12))
+    generator = trainer.generator.double()
+    trainer.critic.double()
+    plain = PlainAlgorithm(trainer)
+    (part,) = toy_cache.parts("train", {"union_features"})
+    logits = torch.tensor(part.logits).double()
+    features, labels = torch.tensor(part.union_features).double(), torch.tensor(part.pair_labels).long()
+    rows = generator.training_rows(Pairs(logits, features), labels, torch.ones_like(labels))
+    before = generator.stack(rows["inputs"]).detach()
+    for iteration, chosen in enumerate(torch.arange(len(labels)).chunk(12)):
+        trainer.set_rates(iteration)
+        EagerSteps(trainer.step)(rows, chosen)
+        plain.step(rows["logits"][chosen], features[chosen], labels[chosen])
+    after = generator.stack(rows["inputs"]).detach()
+    assert (after - before).abs().max() > 1e-2
+    torch.testing.assert_close(after, plain.predict(rows["inputs"], 0).detach(), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("recipe", [PaperRecipe(), BalancedRecipe(width=16)], ids=lambda recipe: recipe.name)
+def test_replayed_steps_on_padded_buffers_train_as_eager_ones(toy_cache, recipe, device):
+    losses = []
+    for steps in (EagerSteps, ReplayedSteps):
+        trainer = start(toy_cache, recipe, torch.device(device))
+        rows, _ = next(batches_of(trainer, toy_cache))
+        run = steps(trainer.step)
+        sizes = [50, 30, 90, 100, 40, 70, 80, 60, 20]
+        losses.append(
+            torch.stack([run(rows, torch.arange(size, 2 * size, device=device)).clone() for size in sizes])
+        )
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
+
+
+def test_a_split_beyond_the_memory_budget_is_streamed_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer_module, "PART_IMAGES", 16)
+    cache = Cache(write_toy_cache(tmp_path / "c", [("train", 96)]))
+    batches = batches_of(start(cache, PaperRecipe()), cache, budget=20_000)
+    everything = sorted(np.concatenate([part.logits[:, 0] for part in cache.parts("train")]).tolist())
+    for _ in range(2):
+        epoch = [next(batches) for _ in range(6)]
+        assert max(len(rows["labels"]) for rows, _ in epoch) == 32 * 12
+        assert sorted(torch.cat([rows["logits"][chosen, 0] for rows, chosen in epoch]).tolist()) == everything
+
+
+def test_a_batch_is_the_pairs_of_16_whole_images(toy_cache):
+    _, chosen = next(batches_of(start(toy_cache, PaperRecipe()), toy_cache))
+    assert (chosen // 12).unique(return_counts=True)[1].tolist() == [12] * 16
+
+
+def test_every_predicate_of_a_pair_is_an_example_once(toy_cache):
+    rng = np.random.default_rng(0)
+    relations = [[[0, 1, 2]], [[0, 1, 1], [0, 1, 3], [0, 1, 3], [2, 2, 1], [3, 2, 4]]]
+    records = [
+        make_record(toy_cache.header, **toy_image(rng, 0) | {"gt_relations": rows}) for rows in relations
+    ]
+    pairs, predicates = foreground_rows(Part.join(records))
+    assert (pairs.tolist(), predicates.tolist()) == ([0, 12, 12, 23], [2, 1, 3, 4])
