@@ -27,10 +27,6 @@ from sbg.models.sampling import (
 _KEPT_BYTES = 2 * 1024**3
 
 
-def reads_maps(model: SceneGraphModel) -> bool:
-    return model.config.pixels or model.task != "predcls"
-
-
 @dataclass(frozen=True)
 class View:
     """A scene, mirrored or not, in the detector's frame.
@@ -122,7 +118,8 @@ class Examples:
         return self.model.detector.prepare(picture, (scene.width, scene.height))
 
     def _view(self, scene: Scene, flip: bool, frame: Frame) -> View:
-        maps = self.model.feature_maps([frame])[0] if reads_maps(self.model) else []
+        reads_maps = self.model.config.pixels or self.model.task != "predcls"
+        maps = self.model.feature_maps([frame])[0] if reads_maps else []
         rows = scene.visible_rows
         boxes = scene.boxes[rows]
         if flip:

@@ -7,6 +7,8 @@ from typing import Literal
 from sbg.models.sampling import PairBudget
 from sbg.settings import Settings
 
+_SMALL_RATE = 3e-3
+_VISUAL_RATE_SHARE = 0.05
 _SMALL_EPOCHS = 12
 _SMALL_ITERATIONS = (300, 20_000)
 _SMALL_VALIDATIONS = 6
@@ -24,6 +26,7 @@ class Recipe:
     Attributes:
         shards: a batch is computed in this many pieces, each with its own random numbers, so that any
             number of processes up to it gives the same weights.
+        visual_rate_share, visual_weight_decay: for the layers through which compact features see the maps.
         schedule: `cosine`; `step` cuts the rate to a tenth after five eighths of the run; `plateau` does
             so whenever validation R@100 has stalled twice, and stops at the third cut.
         compensate: weigh a sampled pair by the candidates it stands for, which keeps the odds calibrated.
@@ -37,6 +40,8 @@ class Recipe:
     optimiser: Literal["sgd", "adamw"]
     learning_rate: float
     weight_decay: float
+    visual_rate_share: float
+    visual_weight_decay: float
     warmup: int
     schedule: Literal["cosine", "step", "plateau"]
     validation_interval: int
@@ -61,7 +66,7 @@ class Recipe:
         return self.learning_rate * decay * min(1, 0.1 + 0.9 * step / self.warmup)
 
 
-def choose_recipe(settings: Settings, num_images: int, reads_maps: bool) -> Recipe:
+def choose_recipe(settings: Settings, num_images: int) -> Recipe:
     """The preset's recipe for `num_images` training images, with the entries of [train] laid over it."""
     train, flip = settings.train, settings.require_data().flip
     if settings.model.preset == "small":
@@ -74,8 +79,12 @@ def choose_recipe(settings: Settings, num_images: int, reads_maps: bool) -> Reci
             batch_size=batch_size,
             shards=2,
             optimiser="adamw",
-            learning_rate=3e-3,
+            learning_rate=_SMALL_RATE,
             weight_decay=0.1,
+            # These layers forget within an epoch, so they keep what many pictures share and learn none by
+            # heart, as they otherwise do with a few hundred photographs.
+            visual_rate_share=_VISUAL_RATE_SHARE,
+            visual_weight_decay=1 / (_VISUAL_RATE_SHARE * _SMALL_RATE * max(num_images / batch_size, 25)),
             warmup=math.ceil(iterations / 20),
             schedule="cosine",
             validation_interval=max(math.ceil(iterations / _SMALL_VALIDATIONS), 25),
@@ -83,8 +92,7 @@ def choose_recipe(settings: Settings, num_images: int, reads_maps: bool) -> Reci
             budget=PairBudget(background=32),
             compensate=True,
             keep_best_average=True,
-            # A mirrored picture would need frozen maps of its own, which are most of the cost.
-            flip=flip and not reads_maps,
+            flip=flip,
             rtpb=train.rtpb,
         )
     else:
@@ -98,6 +106,8 @@ def choose_recipe(settings: Settings, num_images: int, reads_maps: bool) -> Reci
             optimiser="sgd",
             learning_rate=(0.001 if is_transformer else 0.01) * batch_size,
             weight_decay=1e-4,
+            visual_rate_share=1,
+            visual_weight_decay=1e-4,
             warmup=500,
             schedule="step" if is_transformer else "plateau",
             validation_interval=2000,

@@ -19,7 +19,7 @@ from sbg.settings import Settings
 from sbg.train_sgg.box_classifier import fit_box_classifier
 from sbg.train_sgg.build import build_model
 from sbg.train_sgg.counts import Counts
-from sbg.train_sgg.examples import Examples, reads_maps
+from sbg.train_sgg.examples import Examples
 from sbg.train_sgg.objective import Objective
 from sbg.train_sgg.recipe import Recipe, choose_recipe
 from sbg.train_sgg.trainer import StepHook, Trainer
@@ -49,7 +49,7 @@ def _train(settings: Settings, dataset: Dataset, world: World, on_step: StepHook
     counts = Counts.of(train, len(dataset.classes), len(dataset.predicates), settings.model.preset == "paper")
     torch.manual_seed(settings.train.seed)
     model = build_model(settings, dataset, counts)
-    recipe = choose_recipe(settings, len(train), reads_maps(model))
+    recipe = choose_recipe(settings, len(train))
     val = _validation_scenes(dataset, recipe)
     record = _describe_run(model, recipe, train, val)
     if path.exists() and not force:

@@ -120,7 +120,7 @@ class Trainer:
             )
         self.gradients *= (_MAX_GRADIENT_NORM / norm).clamp(max=1)
         for group in self.optimiser.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["rate_share"]
         self.optimiser.step()
         for statistic, change in zip(self.statistics, self.statistic_changes, strict=True):
             statistic += change
@@ -164,14 +164,19 @@ class Trainer:
             self.best = copy.deepcopy(self.relation.state_dict())
 
     def _make_optimiser(self) -> torch.optim.Optimizer:
-        decayed, free = [], []  # type: list[Tensor], list[Tensor]
-        for name, parameter in self.trainee.named_parameters():
-            (free if "bias" in name or name.startswith("frequency.") else decayed).append(parameter)
-        groups: list[dict[str, Any]] = [
-            {"params": decayed, "weight_decay": self.recipe.weight_decay},
-            {"params": free, "weight_decay": 0},
+        recipe = self.recipe
+        plain, visual, undecayed = groups = [
+            dict[str, Any](params=[], rate_share=share, weight_decay=decay)
+            for share, decay in (
+                (1, recipe.weight_decay),
+                (recipe.visual_rate_share, recipe.visual_weight_decay),
+                (1, 0),
+            )
         ]
-        if self.recipe.optimiser == "sgd":
+        for name, parameter in self.trainee.named_parameters():
+            is_offset = "bias" in name or name.startswith("frequency.")
+            (undecayed if is_offset else visual if "_visual." in name else plain)["params"].append(parameter)
+        if recipe.optimiser == "sgd":
             return torch.optim.SGD(groups, momentum=0.9)
         return torch.optim.AdamW(groups, fused=True)
 

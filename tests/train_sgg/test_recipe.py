@@ -5,9 +5,7 @@ from sbg.train_sgg.recipe import choose_recipe
 
 def paper_recipe(settings, name):
     settings = settings.override("model", preset="paper", name=name)
-    return choose_recipe(
-        settings.model_copy(update={"train": type(settings.train)()}), 57_723, reads_maps=True
-    )
+    return choose_recipe(settings.model_copy(update={"train": type(settings.train)()}), 57_723)
 
 
 def test_the_transformer_warms_up_and_cuts_its_rate_at_step_10000(settings):
