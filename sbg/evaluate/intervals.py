@@ -106,7 +106,7 @@ def paired_difference(
 
 def _mean_hits(seeds: Sequence[Scores], keys: Sequence[Key]) -> Array:
     hits = [scores.ranks[METRICS[name].ranking] < k for scores in seeds for name, k in keys]
-    return np.sum(hits, axis=0, dtype=np.float32) / len(hits)
+    return np.array(hits).mean(axis=0)
 
 
 def _summarised(draws: Array) -> Interval:
