@@ -40,6 +40,7 @@ TABLES: dict[str, dict[str, Variant]] = {
         "foreground only": PaperRecipe(foreground_share=1.0),
         "two generator steps": PaperRecipe(generator_steps=2),
         "before the frequency term": PaperRecipe(before_frequency=True),
+        **{f"critic clipped at {clip}": PaperRecipe(critic_clip=clip) for clip in (0.02, 0.05)},
     },
     "balanced": {
         "starting point": "reweight",

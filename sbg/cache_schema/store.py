@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import shutil
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -86,10 +86,10 @@ class Store:
 
     def children(self, prefix: str) -> list[str]:
         """The names directly under `prefix`, sorted."""
-        return sorted(self._run(_collect(self._reading.list_dir(prefix))))
+        return sorted(self._run(_collect(self._reading.list_dir, prefix)))
 
     def keys_under(self, prefix: str) -> list[str]:
-        return self._run(_collect(self._reading.list_prefix(f"{prefix}/")))
+        return self._run(_collect(self._reading.list_prefix, f"{prefix}/"))
 
     def delete(self, key: str) -> None:
         self._run(self._writing.delete(key))
@@ -119,5 +119,5 @@ async def _together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return results
 
 
-async def _collect(names: AsyncIterator[str]) -> list[str]:
-    return [name async for name in names]
+async def _collect(listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:
+    return [name async for name in listing(prefix)]

@@ -65,12 +65,12 @@ class BalancedRecipe(CommonRecipe):
 
     name: Literal["balanced"] = "balanced"
     alpha: float = 10.0
-    generator_rate: float = 2e-3
-    weight_decay: float = 0.1
-    passes: PositiveInt = 20
+    generator_rate: float = 3e-3
+    weight_decay: float = 0.25
+    passes: PositiveInt = 12
     members: PositiveInt = 2
     width: PositiveInt = 256
-    dropout: float = 0.3
+    dropout: float = 0.15
     layout: bool = True
     image_weights: bool = True
 

@@ -1,0 +1,51 @@
+"""Stages 2 and 3 on a generated cache of VG150's PredCls size: time and peak memory of each command.
+
+python -m benchmarks.scale [--folder DIR]
+
+It needs 12 GB of disk.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from benchmarks.generated_cache import write_cache
+
+VG150 = {"train": 57_723, "val": 5_000, "test": 26_446}
+# A child's peak counts its parent's memory, so the peak is read inside the child.
+REPORTING_PEAK = """
+import re, sys
+from sbg.cli import main
+main(sys.argv[1:], standalone_mode=False)
+print("peak:", round(int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024e-9, 2), "GB")
+"""
+
+
+def run(*arguments):
+    started = time.perf_counter()
+    print("sbg", *arguments, flush=True)
+    status = os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-c", REPORTING_PEAK, *arguments])
+    assert status == 0
+    print(f"time: {time.perf_counter() - started:.0f} s\n", flush=True)
+
+
+@click.command()
+@click.option("--folder", type=click.Path(exists=True, file_okay=False), help="Where the cache is written.")
+def main(folder):
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        cache = write_cache(Path(scratch) / "cache.zarr", VG150)
+        print(f"cache: {sum(cache.manifest(split).stored_bytes for split in VG150) / 1e9:.1f} GB")
+        os.chdir(scratch)
+        run("cache", "info")
+        run("eval")
+        run("train-bgan", "--recipe", "paper")
+        run("train-bgan")
+        run("eval")
+
+
+if __name__ == "__main__":
+    main()
