@@ -27,7 +27,7 @@ def make_model(name="transformer", task="predcls", detector=None, **entries):
     torch.manual_seed(0)
     entries = preset_entries("small", name) | {"frequency_keys": 20} | entries
     config = RelationConfig(name=name, num_classes=len(CLASSES), num_predicates=len(PREDICATES), **entries)
-    detector = detector or BackboneDetector("tiny", (128, 224), pretrained=False)
+    detector = detector or BackboneDetector("tiny", (128, 224))
     model = SceneGraphModel(detector, config, task, CLASSES, PREDICATES).eval().requires_grad_(False)
     # Layers that start at zero would hide the picture.
     for parameter in model.relation.parameters():

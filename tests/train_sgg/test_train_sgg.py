@@ -210,7 +210,7 @@ def test_wrong_word_vectors_are_refused(settings, tmp_path, text, message):
         ({"task": "sgcls"}, {"kind": "none"}, "needs pictures"),
         ({"checkpoint": "model_final.pth"}, {}, "needs no training"),
         ({"effect": "TDE"}, {}, "causal predictor"),
-        ({}, {"backbone": "no-such-net"}, "timm has no model"),
+        ({}, {"backbone": "no-such-net"}, "timm has no backbone"),
     ],
 )
 def test_settings_that_cannot_train_are_refused(settings, refused, model, detector, message):

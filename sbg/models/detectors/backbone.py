@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sbg.errors import UserError
 from sbg.models.detectors.framing import FramedDetector, Framing
+from sbg.models.detectors.trunk import TINY, Trunk
 from sbg.settings import Settings
 
-TINY = "tiny"
+_STRIDES = (8, 16, 32)
 _DEFAULT_NAMES = {"small": "resnet18.a1_in1k", "paper": "resnext101_32x8d.tv_in1k"}
 _SIDES = {"small": (256, 448), "paper": (600, 1000), TINY: (128, 224)}
 
@@ -20,6 +20,7 @@ class TinyBackbone(nn.Module):
 
     strides = (4, 8)
     channels = (32, 48)
+    mean, std = (127.5,) * 3, (63.75,) * 3
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,7 +44,7 @@ class TinyBackbone(nn.Module):
 
 
 class BackboneDetector(FramedDetector):
-    """The last three stages of a timm model, or `TinyBackbone`.
+    """A timm model's maps at strides 8, 16 and 32, or `TinyBackbone`'s.
 
     A picture is resized so that its short side is `sides[0]`, unless its long side would pass `sides[1]`.
     """
@@ -51,54 +52,28 @@ class BackboneDetector(FramedDetector):
     aligned = False
     num_classes = None
 
-    def __init__(self, name: str, sides: tuple[int, int], pretrained: bool) -> None:
+    def __init__(self, name: str, sides: tuple[int, int]) -> None:
         super().__init__()
         self.name, self.sides = name, sides
-        self.body: Any = TinyBackbone() if name == TINY else _timm_backbone(name, pretrained)
-        if name == TINY:
-            self.strides, self.channels = self.body.strides, self.body.channels
-            mean, spread = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
-        else:
-            self.strides = tuple(self.body.feature_info.reduction())
-            self.channels = tuple(self.body.feature_info.channels())
-            mean, spread = self.body.pretrained_cfg["mean"], self.body.pretrained_cfg["std"]
-        self.framing = Framing(*sides, tuple(255 * x for x in mean), tuple(255 * x for x in spread))
+        self.body = TinyBackbone() if name == TINY else Trunk(name, _STRIDES)
+        self.strides, self.channels = self.body.strides, self.body.channels
+        self.framing = Framing(*sides, self.body.mean, self.body.std)
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         name = settings.detector.backbone or _DEFAULT_NAMES[settings.model.preset]
-        sides = _SIDES[TINY if name == TINY else settings.model.preset]
-        return cls(name.removeprefix("timm/"), sides, pretrained=True)
+        detector = cls(name, _SIDES[TINY if name == TINY else settings.model.preset])
+        if isinstance(detector.body, Trunk):
+            detector.body.load_pretrained_weights()
+        return detector
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> Self:
         short_side, long_side = description["sides"]
-        return cls(description["name"], (short_side, long_side), pretrained=False)
+        return cls(description["name"], (short_side, long_side))
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "backbone", "name": self.name, "sides": list(self.sides)}
 
     def feature_maps(self, pixels: Tensor) -> list[Tensor]:
-        maps = self.body(pixels.contiguous(memory_format=torch.channels_last))
-        # Swin and its kin put the channels last.
-        if getattr(self.body, "output_fmt", "NCHW") == "NHWC":
-            return [level.permute(0, 3, 1, 2) for level in maps]
-        return maps
-
-
-def _timm_backbone(name: str, pretrained: bool) -> nn.Module:
-    import timm  # Takes over a second, which runs without it need not spend.
-
-    # With a source such as "hf-hub:", the name in a weights file could start a download.
-    if not timm.is_model(name):
-        raise UserError(f"detector.backbone: timm has no model {name!r}; name one of its own, or `tiny`")
-    try:
-        body = timm.create_model(name, pretrained=pretrained, features_only=True, out_indices=(-3, -2, -1))
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"detector.backbone: cannot load {name!r} ({error}); check the name and the connection to the "
-            "Hugging Face Hub, or use `tiny`, which needs no download"
-        ) from None
-    if hasattr(getattr(body, "model", None), "patch_embed"):
-        raise UserError(f"detector.backbone: {name!r} takes pictures of one size; name a convolutional model")
-    return body.to(memory_format=torch.channels_last)
+        return self.body(pixels.contiguous(memory_format=torch.channels_last))
