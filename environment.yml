@@ -21,7 +21,7 @@ dependencies:
   - python-xxhash>=3.4
   - pytorch>=2.10
   - pyyaml>=6.0
-  - rich>=13.7
+  - rich>=14.1
   - safetensors>=0.4.3
   - timm>=1.0.9
   - tomli-w>=1.0

@@ -57,7 +57,14 @@ def train_detector(
     learner = _make_learner(settings, dataset, iterations, device)
     detector = learner.detector
     note(f"Training on {len(scenes):,} pictures for {learner.iterations:,} iterations ({device}).")
-    run = {"seed": seed, "flip": flip, "iterations": learner.iterations, "data": fingerprint(scenes)}
+    run = {
+        "data": fingerprint(scenes),
+        "seed": seed,
+        "flip": flip,
+        "iterations": learner.iterations,
+        "batch_size": learner.batch_size,
+        "learning_rates": sorted(set(learner.scheduler.base_lrs)),
+    }
     state_path = path.with_suffix(".unfinished")
     batches = Batches(scenes, detector.framing, learner.batch_size, flip, seed)
     fit(learner, batches, state_path, run | {"detector": detector.describe()}, force)

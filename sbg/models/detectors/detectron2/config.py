@@ -6,11 +6,15 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
+from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from sbg.errors import UserError
 from sbg.models.detectors.blueprint import ASPECT_RATIOS, Blueprint
 from sbg.models.detectors.trunk import Trunk
+
+# iopath's telemetry prints a traceback when the first file is opened.
+PathManager.set_logging(False)
 
 X101_CONFIG = Path(__file__).with_name("faster_rcnn_X_101_32x8d_FPN.yaml")
 

@@ -1,0 +1,14 @@
+import tomllib
+
+import yaml
+
+from tests.documented import ROOT
+
+CONDA_NAMES = {"matplotlib": "matplotlib-base", "torch": "pytorch", "xxhash": "python-xxhash"}
+
+
+def test_the_conda_environment_has_every_dependency():
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
+    bounds = (requirement.split(">=") for requirement in required)
+    assert {f"{CONDA_NAMES.get(name, name)}>={version}" for name, version in bounds} <= set(listed)
