@@ -1,7 +1,7 @@
 """What a correction sees and what it returns: the contract between stages 2 and 3."""
 
-from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -37,12 +37,14 @@ class Pairs:
         logits: (pairs, `Header.logit_width`).
         features: (pairs, `Header.feature_width`) union features, as float16 or float32.
         image_features: (images, width).
+        memo: where a correction may leave work that its other strengths can use for these same pairs.
     """
 
     logits: Tensor
     features: Tensor | None = None
     layout: Layout | None = None
     image_features: Tensor | None = None
+    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def from_part(cls, part: Part, device: torch.device) -> Self:

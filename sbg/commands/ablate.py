@@ -23,7 +23,7 @@ TABLE_NAMES = ("7", "8", "11", "12", "13", "14", "15", "16", "readings", "balanc
     "--seeds", type=click.IntRange(min=1), default=3, show_default=True, help="Runs of each variant."
 )
 @click.option("--split", default="val", show_default=True, help="The split to score.")
-@click.option("--iterations", type=click.IntRange(min=1), help="[default: 4000]")
+@click.option("--iterations", type=click.IntRange(min=1), help="[default: as in train-bgan]")
 @click.option("--out", type=FOLDER, help="[default: ablations in the results folder]")
 @config_option
 def command(

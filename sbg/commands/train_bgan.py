@@ -19,7 +19,9 @@ from sbg.commands.options import cache_option, config_option, optional_settings
     show_default=True,
     help="Repeat it to train several generators; `sbg eval` averages them.",
 )
-@click.option("--iterations", type=click.IntRange(min=1), help="[default: 4000]")
+@click.option(
+    "--iterations", type=click.IntRange(min=1), help="[default: 4000; for balanced, fewer on small data]"
+)
 @config_option
 def command(
     cache: str | None, recipe: str, seeds: tuple[int, ...], iterations: int | None, config: Path | None

@@ -71,7 +71,7 @@ class BalancedGenerator(Generator):
         return None if is_trained else balancing_weights(self.counts, self.strength)
 
     def encode(self, pairs: Pairs) -> Rows:
-        rows = {"logits": self._logits(pairs).log_softmax(dim=1)}
+        rows = {"logits": self._logits(pairs).log_softmax(dim=1).clamp(min=_LOWEST_LOG_PROBABILITY)}
         if self.recipe.layout:
             layout = self._layout(pairs)
             rows |= {
@@ -85,9 +85,7 @@ class BalancedGenerator(Generator):
     def training_rows(self, pairs: Pairs, labels: Tensor, relation_counts: Tensor) -> Rows:
         rows = self.encode(pairs)
         prior = self.rarities.log1p().expand_as(rows["logits"])
-        targets = true_bias(
-            rows["logits"].clamp(min=_LOWEST_LOG_PROBABILITY), prior, labels, self.recipe.margin
-        )
+        targets = true_bias(rows["logits"], prior, labels, self.recipe.margin)
         return rows | {"labels": labels, "targets": _centred(targets), "worth": 1 / relation_counts}
 
     def adapt(self, rows: Rows) -> None:
@@ -108,7 +106,7 @@ class BalancedGenerator(Generator):
         errors = -opinions.gather(3, labels[..., None]).squeeze(3)
         worth_errors = log_worth.exp() - log_worth * batch["worth"] / self.mean_worth
         losses = self.recipe.alpha * (errors + _WORTH_LOSS_WEIGHT * worth_errors).mean(dim=(0, 1))
-        halfway = (opinions.mean(dim=(0, 1)) - batch["logits"].clamp(min=_LOWEST_LOG_PROBABILITY)) / 2
+        halfway = (opinions.mean(dim=(0, 1)) - batch["logits"]) / 2
         return _centred(halfway + self.rarities.log1p()), batch["targets"], losses
 
     def make_optimizer(self, rate: float | Tensor) -> torch.optim.Optimizer:
@@ -128,7 +126,7 @@ class BalancedGenerator(Generator):
         with torch.no_grad():
             evidence = self._evidence(rows)[0]
         weights = 1 + self.rarities
-        start = rows["logits"].clamp(min=_LOWEST_LOG_PROBABILITY) + weights.log()
+        start = rows["logits"] + weights.log()
         trust = torch.zeros_like(self.trust, requires_grad=True)
         solver = torch.optim.LBFGS([trust], max_iter=50, line_search_fn="strong_wolfe")
 
@@ -148,14 +146,14 @@ class BalancedGenerator(Generator):
         self.trust.zero_()
         self.worth_trust.zero_()
 
-    def _corrected(self, rows: Rows) -> Tensor:
+    def _predict(self, rows: Rows) -> Rows:
         evidence, worth = self._evidence(rows)
-        logits = rows["logits"].clamp(min=_LOWEST_LOG_PROBABILITY)
-        return (logits + evidence @ self.trust).softmax(dim=1) * self._hit_worth(worth)
+        pooled = (rows["logits"] + evidence @ self.trust).softmax(dim=1)
+        return {"pooled": pooled, "worth": worth[:, None] ** self.worth_trust}
 
-    def _hit_worth(self, worth: Tensor) -> Tensor:
-        """(rows, columns) what a hit adds to R, from (rows,) `worth`, plus what it adds to mR."""
-        return worth[:, None] ** self.worth_trust + self.strength * self.rarities
+    def _corrected(self, prediction: Rows) -> Tensor:
+        # What a hit adds to R, plus what it adds to mR.
+        return prediction["pooled"] * (prediction["worth"] + self.strength * self.rarities)
 
     def _opinions(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """Each member's (committees, members, rows, columns) log-probabilities and log-worth of a hit."""
@@ -169,8 +167,7 @@ class BalancedGenerator(Generator):
     def _evidence(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """(rows, columns, sources) in the order of `trust`, and the (rows,) worth of a hit, about 1."""
         opinions, log_worth = self._opinions(rows)
-        logits = rows["logits"].clamp(min=_LOWEST_LOG_PROBABILITY)
-        sources = [logits, self.log_shares.expand_as(logits), *opinions.mean(dim=1)]
+        sources = [rows["logits"], self.log_shares.expand_as(rows["logits"]), *opinions.mean(dim=1)]
         return torch.stack(sources, dim=2), log_worth.mean(dim=(0, 1)).exp()
 
 

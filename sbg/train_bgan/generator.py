@@ -52,6 +52,8 @@ class Generator(nn.Module, ABC):
         self.strength = 1.0
         self.history: list[dict[str, float]] = []
         self.remarks: list[str] = []
+        # Shared with its copies at other strengths, which then share their predictions.
+        self._family = object()
         self.table_names = tuple(tables)
         for name, table in tables.items():
             self.register_buffer(name, table)
@@ -76,7 +78,11 @@ class Generator(nn.Module, ABC):
         """The generator's optimiser. With a tensor for a rate, one that a CUDA graph can hold."""
 
     @abstractmethod
-    def _corrected(self, rows: Rows) -> Tensor:
+    def _predict(self, rows: Rows) -> Rows:
+        """The networks' outputs for encoded rows: the costly part, which no strength changes."""
+
+    @abstractmethod
+    def _corrected(self, prediction: Rows) -> Tensor:
         """(rows, columns) scores for one unit of probability."""
 
     def adapt(self, rows: Rows) -> None:
@@ -166,11 +172,12 @@ class Generator(nn.Module, ABC):
         is_softmax = self.header.score_kind == "softmax"
         scores = pairs.logits.softmax(dim=1) if is_softmax else pairs.logits.sigmoid()
         if len(scores):
-            self.to(scores.device)
-            chunks = (
-                slice(start, start + _PAIRS_PER_CHUNK) for start in range(0, len(scores), _PAIRS_PER_CHUNK)
-            )
-            corrected = torch.cat([self._corrected(self.encode(pairs.select(rows))) for rows in chunks])
+            if self._family not in pairs.memo:
+                self.to(scores.device)
+                starts = range(0, len(scores), _PAIRS_PER_CHUNK)
+                chunks = (pairs.select(slice(start, start + _PAIRS_PER_CHUNK)) for start in starts)
+                pairs.memo[self._family] = [self._predict(self.encode(chunk)) for chunk in chunks]
+            corrected = torch.cat([self._corrected(chunk) for chunk in pairs.memo[self._family]])
             mass = scores[:, self.columns].sum(dim=1, keepdim=True)
             scores = scores.index_copy(1, self.columns, mass * corrected)
         return scores[:, 1:] if self.header.has_background else scores

@@ -69,9 +69,14 @@ class PaperGenerator(Generator):
     def make_optimizer(self, rate: float | Tensor) -> torch.optim.Optimizer:
         return rmsprop([parameter for parameter in self.parameters() if parameter.requires_grad], rate)
 
-    def _corrected(self, rows: Rows) -> Tensor:
-        bias = self.stack(self._inputs(rows)[0])
-        return (rows["logits"] + self.strength * bias + rows.get("frequency", 0)).softmax(dim=1)
+    def _predict(self, rows: Rows) -> Rows:
+        return {
+            "logits": rows["logits"] + rows.get("frequency", 0),
+            "bias": self.stack(self._inputs(rows)[0]),
+        }
+
+    def _corrected(self, prediction: Rows) -> Tensor:
+        return (prediction["logits"] + self.strength * prediction["bias"]).softmax(dim=1)
 
     def _inputs(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """G's input, and the prior `φ(f) + b_glo` that a constructed bias starts from."""

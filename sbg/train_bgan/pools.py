@@ -22,7 +22,6 @@ POOL_BYTES = {"cpu": 2 << 30, "cuda": 6 << 30}
 _ROWS_PER_CHUNK = 4096
 _IMAGES_PER_BATCH = 16
 _ROWS_PER_MIXED_BATCH = 512
-_BALANCED_BATCH_RANGE = (32, 1024)
 
 
 @dataclass(frozen=True)
@@ -108,9 +107,7 @@ def _encode(generator: Generator, part: Part, rows: Array, labels: Array) -> lis
 def _one_pass(generator: Generator, pool: Pool, rng: np.random.Generator) -> Iterator[tuple[Rows, Tensor]]:
     recipe = generator.recipe
     if isinstance(recipe, BalancedRecipe):
-        size = int(
-            np.clip(int(generator.counts.sum()) * recipe.passes // recipe.iterations, *_BALANCED_BATCH_RANGE)
-        )
+        size = recipe.batch_size(int(generator.counts.sum()))
         batches = max(1, len(pool) // size)
         order, sizes = np.resize(rng.permutation(len(pool)), batches * size), [size] * batches
     elif recipe.foreground_share is None:

@@ -1,8 +1,11 @@
 """The settings of the two recipes. Fields beyond their defaults exist for `sbg ablate`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+_SMALLEST_BATCH, _LARGEST_BATCH = 32, 1024
+_FEWEST_ITERATIONS = 400
 
 
 class CommonRecipe(BaseModel):
@@ -64,7 +67,7 @@ class BalancedRecipe(CommonRecipe):
     """
 
     name: Literal["balanced"] = "balanced"
-    alpha: float = 10.0
+    alpha: float = 2.0
     generator_rate: float = 3e-3
     weight_decay: float = 0.25
     passes: PositiveInt = 12
@@ -73,6 +76,20 @@ class BalancedRecipe(CommonRecipe):
     dropout: float = 0.15
     layout: bool = True
     image_weights: bool = True
+
+    def batch_size(self, rows: int) -> int:
+        """For a split of `rows` foreground rows."""
+        return min(max(rows * self.passes // self.iterations, _SMALLEST_BATCH), _LARGEST_BATCH)
+
+    def sized_for(self, rows: int) -> Self:
+        """With fewer iterations if even the smallest batches would pass over the rows too often.
+
+        A number of iterations that the user gave is kept.
+        """
+        if "iterations" in self.model_fields_set:
+            return self
+        enough = max(rows * self.passes // _SMALLEST_BATCH, _FEWEST_ITERATIONS)
+        return self.model_copy(update={"iterations": min(self.iterations, enough)})
 
 
 Recipe = Annotated[PaperRecipe | BalancedRecipe, Field(discriminator="name")]

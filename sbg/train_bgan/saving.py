@@ -35,7 +35,9 @@ def build_generator(header: Header, recipe: Recipe, seed: int, tables: Mapping[s
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if isinstance(recipe, BalancedRecipe):
-            return BalancedGenerator(header, recipe, seed, tables).eval()
+            return BalancedGenerator(
+                header, recipe.sized_for(int(tables["counts"].sum())), seed, tables
+            ).eval()
         return PaperGenerator(header, recipe, seed, tables).eval()
 
 

@@ -47,6 +47,15 @@ def test_balanced_reads_from_the_features_what_the_logits_lack(toy_cache, balanc
     assert trained["A", 50] > start["A", 50] + 20
 
 
+@pytest.mark.parametrize(
+    ("rows", "iterations", "batch"), [(30, 400, 32), (4800, 1800, 32), (400_000, 4000, 1024)]
+)
+def test_default_training_is_sized_to_the_data(rows, iterations, batch):
+    recipe = BalancedRecipe().sized_for(rows)
+    assert (recipe.iterations, recipe.batch_size(rows)) == (iterations, batch)
+    assert BalancedRecipe(iterations=4000).sized_for(rows).iterations == 4000
+
+
 def test_useless_features_are_not_trusted(tmp_path):
     cache = Cache(write_toy_cache(tmp_path / "c", image=partial(toy_image, signal=0)))
     trained, start = scored(cache, train_generator(cache, SMALL, 0), reweight(cache))
