@@ -243,5 +243,5 @@ def digest(description: Any, tensors: dict[str, Tensor]) -> str:
     state = xxhash.xxh3_128(json.dumps(description, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         state.update(name.encode())
-        state.update(tensor.detach().cpu().flatten().numpy())
+        state.update(tensor.detach().cpu().flatten().numpy().data)
     return state.hexdigest()

@@ -28,9 +28,8 @@ def fit_box_classifier(layer: nn.Linear, examples: Examples, scenes: Sequence[Sc
         layer.weight.zero_()
         layer.bias.copy_((labels.bincount(minlength=len(layer.bias)) + 0.01).log())
     decay = min(_PENALTY / len(labels), _MOST_DECAY)
-    optimiser = torch.optim.Adam(
-        [{"params": layer.weight, "weight_decay": decay}, {"params": layer.bias}], _RATE
-    )
+    optimiser = torch.optim.Adam([layer.weight], _RATE, weight_decay=decay)
+    optimiser.add_param_group({"params": layer.bias, "weight_decay": 0})
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     for rows in torch.randint(len(labels), (_STEPS, _ROWS)):
         nn.functional.cross_entropy(layer(features[rows]), labels[rows]).backward()
@@ -38,8 +37,8 @@ def fit_box_classifier(layer: nn.Linear, examples: Examples, scenes: Sequence[Sc
         optimiser.zero_grad()
         schedule.step()
     layer.requires_grad_(False)
-    layer.weight /= spread
-    layer.bias -= layer.weight @ mean
+    layer.weight.div_(spread)
+    layer.bias.sub_(layer.weight @ mean)
 
 
 def _read_boxes(examples: Examples, scenes: Sequence[Scene]) -> tuple[Tensor, Tensor]:

@@ -55,3 +55,11 @@ def test_a_table_over_the_limit_is_left_out_unless_it_was_asked_for(settings, mo
     with pytest.raises(UserError, match="over the limit"):
         train_sgg(settings.override("model", name="frequency"))
     assert train_sgg(settings.override("model", preset="paper")).frequency_table() is None
+
+
+def test_the_frequency_baseline_says_the_commonest_predicate_of_a_class_pair(settings):
+    model = train_sgg(settings.override("model", name="frequency").override("detector", kind="none"))
+    labels = torch.tensor([model.classes.index(name) for name in ("bird", "tree", "car", "road")])
+    objects = model.find_objects(model.detector.prepare(None, (9, 9)), [], torch.ones(4, 4), labels)
+    logits, _ = model.score_pairs(objects, torch.tensor([[0, 1], [2, 3]]))
+    assert [model.predicates[best + 1] for best in logits[:, 1:].argmax(dim=1)] == ["above", "on"]
