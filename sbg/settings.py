@@ -43,6 +43,7 @@ class ModelSettings(Section):
     label: str | None = None
     """What tables call this model. Default: its name."""
     task: Task = "predcls"
+    """If it is left out, a checkpoint's config decides."""
     preset: Literal["small", "paper"] = "small"
     pixels: bool = True
     """False keeps the picture from the relation model, which then reads labels and boxes alone."""
@@ -99,7 +100,7 @@ class Settings(Section):
 
     def override(self, section: str, **values: Any) -> Self:
         """A copy in which those of `values` that are not None replace the entries of `section`."""
-        fields = self.model_dump()
+        fields = _entries(self)
         given = {name: value for name, value in values.items() if value is not None}
         fields[section] = (fields[section] or {}) | given
         try:
@@ -124,7 +125,7 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
     except ValidationError as error:
         raise UserError(f"{path}: {_first_problem(error)}; mend that entry") from None
     folder = path.absolute().parent
-    fields = _map_paths(settings.model_dump(), lambda entry: folder / entry.expanduser())
+    fields = _map_paths(_entries(settings), lambda entry: folder / entry.expanduser())
     if "://" not in settings.cache:
         fields["cache"] = str(folder / Path(settings.cache).expanduser())
     return Settings.model_validate(fields)
@@ -137,11 +138,19 @@ def save_settings(settings: Settings, path: Path) -> None:
     def portable(entry: Path) -> str:
         return (entry.relative_to(folder) if entry.is_relative_to(folder) else entry).as_posix()
 
-    fields = _map_paths(settings.model_dump(exclude_none=True), portable)
+    fields = _map_paths(_entries(settings, exclude_none=True), portable)
+    if settings.model.checkpoint is None:
+        fields["model"]["task"] = settings.model.task
     if "://" not in settings.cache:
         fields["cache"] = portable(Path(settings.cache))
     with replacing(path) as scratch:
         scratch.write_text(tomli_w.dumps(fields), encoding="utf-8")
+
+
+def _entries(settings: Settings, exclude_none: bool = False) -> dict[str, Any]:
+    """All entries, defaults included, but for a task that nobody chose: a checkpoint may yet name it."""
+    exclude = None if "task" in settings.model.model_fields_set else {"model": {"task"}}
+    return settings.model_dump(exclude=exclude, exclude_none=exclude_none)
 
 
 def _map_paths(value: Any, change: Any) -> Any:

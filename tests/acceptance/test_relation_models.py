@@ -113,7 +113,7 @@ def test_vg1800s_vocabulary_goes_through_all_stages_in_8_gb(sbg, refused, tmp_pa
     metrics = read_metrics(tmp_path)
     print(metrics.xs("F-Acc", level="metric").unstack())
     assert all(name.endswith("Acc") for name in metrics.index.unique("metric"))
-    assert metrics["none", "Acc", 1] > 20  # The commonest predicate has 9% of the rows.
+    assert metrics["none", "Acc", 1] > 20  # The commonest predicate has 7% of the rows.
     assert metrics["sbg-balanced", "F-Acc", 1] > 0
     sbg(*init, "--model", "vctree", "--config", tmp_path / "vctree.toml")
     assert "classes × classes" in refused("train-sgg", "--config", tmp_path / "vctree.toml")
