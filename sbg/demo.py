@@ -55,7 +55,7 @@ def _start_project(out: Path) -> Settings:
         extract=ExtractSettings(features="backbone"),
     )
     config = out / "sbg.toml"
-    if config.is_file() and load_settings(config) == settings:
+    if config.is_file() and load_settings(config).model_dump() == settings.model_dump():
         return settings
     for path in (
         config,

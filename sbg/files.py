@@ -12,7 +12,11 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
         yield scratch
+        # safetensors puts a file of its own there, which only its owner could read.
+        scratch.chmod(usual_mode)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

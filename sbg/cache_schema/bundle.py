@@ -24,8 +24,8 @@ from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
 
 METADATA_KEY = "zarr.json"
+TABLES = "tables"
 _CHUNK_BYTES = 64 << 20
-_REPAIR = "run the command that wrote it again, or copy the cache again"
 
 
 def digest(value: Any) -> str:
@@ -46,7 +46,7 @@ def read_attributes(store: Store, key: str) -> dict[str, Any] | None:
     try:
         return dict(json.loads(data).get("attributes", {}))
     except (ValueError, TypeError, AttributeError):
-        raise DamageError(f"{store.location}/{key} is cut short or altered; {_REPAIR}") from None
+        raise _damage(store, key, "cut short or altered") from None
 
 
 def write_bundle(
@@ -102,9 +102,9 @@ class Bundle:
         key = f"{path}/{METADATA_KEY}"
         attributes = read_attributes(store, key)
         if attributes is None:
-            raise DamageError(f"{store.location}/{key} is missing; {_REPAIR}")
+            raise _damage(store, key, "missing")
         if not path.endswith(digest(attributes)):
-            raise DamageError(f"{store.location}/{key} is altered; {_REPAIR}")
+            raise _damage(store, key, "altered")
         return cls(store, path, attributes)
 
     @property
@@ -125,9 +125,15 @@ class Bundle:
         for key, value in zip(keys, self.store.get_many(f"{self.path}/{key}" for key in keys), strict=True):
             if value is None or _checksum(value) != checksums[key]:
                 fault = "missing" if value is None else "cut short or altered"
-                raise DamageError(f"{self.store.location}/{self.path}/{key} is {fault}; {_REPAIR}")
+                raise _damage(self.store, f"{self.path}/{key}", fault)
             values[key] = value
         return values
+
+
+def _damage(store: Store, key: str, fault: str) -> DamageError:
+    is_in_split = "/" in key and not key.startswith(f"{TABLES}-")
+    remedy = "run the command that wrote it again" if is_in_split else "delete the cache and write it anew"
+    return DamageError(f"{store.location}/{key} is {fault}; {remedy}, or copy the cache again")
 
 
 def _decode(name: str, encoded: Mapping[str, Buffer]) -> Array:

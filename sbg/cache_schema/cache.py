@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from sbg.cache_schema.bundle import (
     METADATA_KEY,
+    TABLES,
     Bundle,
     digest,
     group_metadata,
@@ -25,7 +26,6 @@ from sbg.cache_schema.tables import FrequencyTable, Projection
 Model = TypeVar("Model", bound=BaseModel)
 
 GENERATORS = "generators"
-TABLES = "tables"
 _GENERATOR_SUFFIX = ".safetensors"
 _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 

@@ -115,7 +115,7 @@ def _convert(name: str, values: Any, header: Header) -> Array:
     if not np.isfinite(array).all():
         raise CacheError(f"{name} holds a NaN or an infinity; check the model and its input")
     with np.errstate(over="ignore", invalid="ignore"):
-        converted = array.astype(column.dtype)
+        converted: Array = array.astype(column.dtype)
     if converted.dtype.kind == "i" and not np.array_equal(converted, array):
         raise CacheError(f"{name} must hold whole numbers that fit {converted.dtype}")
     if converted.itemsize < array.itemsize and not np.isfinite(converted).all():

@@ -1,12 +1,13 @@
 """Writing a split in committed parts. This one mechanism gives resume, several processes and S3."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import xxhash
 
-from sbg.cache_schema.bundle import METADATA_KEY, Bundle, write_bundle
-from sbg.cache_schema.cache import GENERATORS, TABLES, Cache, sealed
+from sbg.cache_schema.bundle import METADATA_KEY, TABLES, Bundle, write_bundle
+from sbg.cache_schema.cache import GENERATORS, Cache, sealed
 from sbg.cache_schema.errors import CacheError, DamageError
 from sbg.cache_schema.header import Coverage, Manifest
 from sbg.cache_schema.part import COLUMNS, Array, Part
@@ -14,6 +15,7 @@ from sbg.cache_schema.part import COLUMNS, Array, Part
 PART_BYTES = 128 << 20
 PART_IMAGES = 1024
 
+_SCRATCH_KEY = re.compile(r"\.[0-9a-f]{32}\.partial$")
 _PART_NAME = re.compile(r"part-(\d+)-[0-9a-f]+")
 # A polynomial hash of the images' digests: it depends on their order, but not on where parts end.
 _HASH_BASE, _HASH_MODULUS = 1_000_003, 2**61 - 1
@@ -82,20 +84,33 @@ class SplitWriter:
             "image_ids": part.image_ids,
             "file_names": part.file_names,
         }
-        path = write_bundle(self._store, f"{self._split}/part-{position:05d}", arrays, attributes, axes)
+        path = ""
+        with self._unless_outrun():
+            path = write_bundle(self._store, f"{self._split}/part-{position:05d}", arrays, attributes, axes)
         return path.rpartition("/")[2]
 
     def finish(
         self, parts: Sequence[str], coverage: Coverage, tables: Mapping[str, Array] | None = None
     ) -> Manifest:
         """Commit the split as these parts, unless another process was first. Return what holds."""
-        if not self.is_finished():
-            manifest = self._summarise(parts, coverage, tables)
-            self._store.put_if_absent(self._manifest_key, sealed(manifest.model_dump(mode="json")))
+        with self._unless_outrun():
+            if not self.is_finished():
+                manifest = self._summarise(parts, coverage, tables)
+                self._store.put_if_absent(self._manifest_key, sealed(manifest.model_dump(mode="json")))
         manifest = self._cache.manifest(self._split)
-        self._clear_leftovers(manifest)
+        with self._unless_outrun():
+            self._clear_leftovers(manifest)
         self._require_source(manifest.source)
         return manifest
+
+    @contextmanager
+    def _unless_outrun(self) -> Iterator[None]:
+        """A process that finishes the split clears away what others are still writing, which is no fault."""
+        try:
+            yield
+        except (FileNotFoundError, DamageError):
+            if not self.is_finished():
+                raise
 
     def _summarise(
         self, parts: Sequence[str], coverage: Coverage, tables: Mapping[str, Array] | None
@@ -107,7 +122,7 @@ class SplitWriter:
             facts = bundle.attributes | {"images": len(bundle.attributes["image_ids"])}
             totals = {key: total + facts[key] for key, total in totals.items()}
             shift = pow(_HASH_BASE, facts["images"], _HASH_MODULUS)
-            ground_truth = (ground_truth * shift + int(facts["ground_truth"], 16)) % _HASH_MODULUS
+            ground_truth = (ground_truth * shift + int(bundle.attributes["ground_truth"], 16)) % _HASH_MODULUS
         tables_path = write_bundle(self._store, f"{self._split}/{TABLES}", tables) if tables else None
         return Manifest(
             coverage=coverage,
@@ -125,8 +140,11 @@ class SplitWriter:
         for name in self._store.children(self._split):
             if name not in kept and (_PART_NAME.fullmatch(name) or name.startswith(f"{TABLES}-")):
                 self._store.delete_folder(f"{self._split}/{name}")
-        for key in self._store.keys_under(self._split):
-            if key.endswith(".partial"):
+        keys = [*self._store.children(""), *self._store.keys_under(self._split)]
+        if self._cache.header.tables:
+            keys += self._store.keys_under(self._cache.header.tables)
+        for key in keys:
+            if _SCRATCH_KEY.search(key):
                 self._store.delete(key)
 
     def _committed(self) -> list[Bundle]:

@@ -17,6 +17,7 @@ from sbg.cache_schema import (
     TrainingStatistics,
 )
 from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
 from sbg.console import progress
 from sbg.datasets import Dataset, Scene, check_pictures, fingerprint, load_dataset
@@ -137,7 +138,7 @@ def _create_cache(
     projection: Projection | None,
 ) -> None:
     train, val = dataset.splits.get("train", []), dataset.splits.get("val", [])
-    tables = {}
+    tables: dict[str, Array] = {}
     if train:
         statistics = TrainingStatistics(header.num_predicates)
         for scene in train:

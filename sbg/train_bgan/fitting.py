@@ -9,6 +9,7 @@ import torch
 from sbg.console import progress
 from sbg.errors import UserError
 from sbg.evaluate import Reweight, paired_difference, score_parts
+from sbg.pairs import Correction
 from sbg.train_bgan.balanced import BalancedGenerator
 from sbg.train_bgan.generator import Generator
 from sbg.train_bgan.pools import POOL_BYTES, Pool, training_batches
@@ -80,7 +81,7 @@ def _validate(generator: BalancedGenerator, val: Source) -> None:
         generator.fit_trust(held_out.rows, ranks_within_images=val.coverage != "annotated")
     if generator.header.task == "sgdet" and not is_ranked:
         return  # Sampled detections have no metric; the fitted trust is the only guard.
-    corrections = [generator, Reweight(generator.header, generator.counts.cpu().numpy())]
+    corrections: list[Correction] = [generator, Reweight(generator.header, generator.counts.cpu().numpy())]
     trained, start = score_parts(generator.header, val, corrections, coverage=val.coverage, quick=True)
     gain = paired_difference([trained], [start])
     metric = "the mean of A@50 and A@100" if is_ranked else "F-Acc@1"

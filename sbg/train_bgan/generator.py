@@ -157,6 +157,7 @@ class Generator(nn.Module, ABC):
             raise UserError(
                 f"the logits have shape {tuple(logits.shape)}; give (pairs, {self.header.logit_width})"
             )
+        self.to(logits.device)
         layout = None
         if pairs is not None and boxes is not None and labels is not None and size is not None:
             scale = torch.as_tensor(size, device=boxes.device).repeat(2)

@@ -22,7 +22,7 @@ class Trainer:
     def __init__(self, generator: Generator, device: torch.device) -> None:
         self.generator, self.recipe = generator.to(device), generator.recipe
         self.critic = pointwise_stack(len(generator.columns), 1, self.recipe.critic_layers).to(device)
-        self._critic_parameters = list(self.critic.parameters())
+        self._critic_parameters = tuple(self.critic.parameters())
         self._rates = (self.recipe.generator_rate, self.recipe.critic_rate)
         # A graph holds the address of a rate, not its value.
         rates = [torch.tensor(rate, device=device) if device.type == "cuda" else rate for rate in self._rates]

@@ -87,6 +87,13 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(
     assert_whole()
 
 
+def test_a_kill_while_the_cache_is_being_made_leaves_no_trace(project, assert_whole, sbg):
+    shutil.rmtree(project / "cache.zarr")
+    assert python("-c", KILLED_AT_A_WRITE, "3", *EXTRACT_TEST).returncode == -signal.SIGKILL
+    sbg("extract", "--part-images", 2)
+    assert_whole()
+
+
 def test_two_commands_on_one_split_leave_it_whole(project, assert_whole):
     settings = load_settings()
     with ThreadPoolExecutor(2) as commands:
