@@ -21,7 +21,8 @@ REPORTING_PEAK = """
 import re, sys
 from sbg.cli import main
 main(sys.argv[1:], standalone_mode=False)
-print("peak:", round(int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024e-9, 2), "GB")
+kibibytes = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+print(f"peak: {kibibytes * 1024e-9:.2f} GB")
 """
 
 

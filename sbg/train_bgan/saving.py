@@ -98,7 +98,7 @@ def load_generators(cache: Cache | str | Path) -> list[Generator]:
             )
         if generators.setdefault((generator.method, generator.seed), generator) is not generator:
             raise UserError(
-                f"{origin} is a second {generator.method} with seed {generator.seed}; move it out of the cache"
+                f"{origin} is a second {generator.method} with seed {generator.seed}; move it elsewhere"
             )
     return [generators[key] for key in sorted(generators)]
 
