@@ -35,9 +35,12 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
     if stderr.is_terminal:
         yield from track(items, description, total=total, console=stderr, transient=True)
         return
-    started = logged = time.monotonic()
+    logged, done_by_then = time.monotonic(), 0
     for done, item in enumerate(items, start=1):
         yield item
-        if total and (now := time.monotonic()) - logged > _LOG_INTERVAL_SECONDS:
-            logged = now
-            note(f"{description}: {done}/{total}, {(now - started) * (total - done) / done:.0f} s left")
+        if total and (elapsed := time.monotonic() - logged) > _LOG_INTERVAL_SECONDS:
+            # The recent pace, because first passes are often slower than the rest.
+            note(
+                f"{description}: {done}/{total}, {elapsed * (total - done) / (done - done_by_then):.0f} s left"
+            )
+            logged, done_by_then = time.monotonic(), done

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,11 @@ class Scene:
     labels: NDArray[np.int64]
     relations: NDArray[np.int64]
     picture: Path | None = None
+
+    def record_fields(self) -> dict[str, Any]:
+        """What `sbg.cache_schema.make_record` needs to know of this image."""
+        names = {"image_id": self.image_id, "file_name": self.file_name, "size": (self.width, self.height)}
+        return names | {"gt_boxes": self.boxes, "gt_labels": self.labels, "gt_relations": self.relations}
 
     @property
     def visible_rows(self) -> NDArray[np.int64]:

@@ -82,12 +82,7 @@ class Recorder:
                 arrays["image_features"] = self._project(model.image_feature(frame, maps, source))
         return make_record(
             self._header,
-            image_id=scene.image_id,
-            file_name=scene.file_name,
-            size=(scene.width, scene.height),
-            gt_boxes=scene.boxes,
-            gt_labels=scene.labels,
-            gt_relations=scene.relations,
+            **scene.record_fields(),
             boxes=objects.boxes,
             labels=objects.labels,
             scores=objects.scores,

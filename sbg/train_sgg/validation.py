@@ -49,11 +49,7 @@ def _record(model: SceneGraphModel, header: Header, view: View) -> ImageRecord:
     pairs = model.candidate_pairs(objects)
     return make_record(
         header,
-        image_id=scene.image_id,
-        size=(scene.width, scene.height),
-        gt_boxes=scene.boxes,
-        gt_labels=scene.labels,
-        gt_relations=scene.relations,
+        **scene.record_fields(),
         boxes=objects.boxes,
         labels=objects.labels,
         scores=objects.scores,

@@ -1,0 +1,49 @@
+"""What a release wrote opens in every later one.
+
+Each archive is a tiny project as one format version left it: drawn scenes, sbg.toml, a model, a cache with a
+generator of each recipe, results, and a detector whose weights are zeroed to keep it small. Never write one
+again; add one for each new version.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from sbg import Cache, load_settings
+from sbg.models.detectors.build import build_detector
+from sbg.pairs import Pairs
+from sbg.train_bgan import load_generators
+
+
+@pytest.mark.parametrize(
+    "archive", sorted((Path(__file__).parent / "released").glob("*.zip")), ids=lambda path: path.stem
+)
+def test_a_released_project_still_gives_its_results(archive, tmp_path, monkeypatch, sbg):
+    shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert "is whole" in sbg("cache", "verify")
+
+    sbg("eval", "--out", "again", "--no-report")
+    again, released = (pd.read_csv(f"{folder}/metrics.csv").iloc[:, :8] for folder in ("again", "results"))
+    assert {"sbg-paper", "sbg-balanced"} < set(released["method"])
+    pd.testing.assert_frame_equal(again, released)
+    assert "sbg-balanced" in sbg("table", "results", "--out", "table")
+
+    pairs = Pairs.from_part(next(Cache("cache.zarr").parts("test", {"union_features"})), torch.device("cpu"))
+    for generator in load_generators("cache.zarr"):
+        np.testing.assert_allclose(
+            generator.score(pairs), np.load(f"results/{generator.method}.npy"), rtol=1e-3
+        )
+
+    # The weights and the data must still have the fingerprints that the cache recorded, and its outputs.
+    (stored,) = Cache("cache.zarr").parts("test")
+    shutil.rmtree("cache.zarr/test")
+    sbg("extract", "--split", "test")
+    np.testing.assert_allclose(next(Cache("cache.zarr").parts("test")).logits, stored.logits, atol=1e-3)
+
+    with_detector = load_settings().override("detector", weights=tmp_path / "detector.safetensors")
+    assert build_detector(with_detector, Cache("cache.zarr").header.classes).num_classes == 7
