@@ -40,7 +40,6 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
         yield item
         if total and (elapsed := time.monotonic() - logged) > _LOG_INTERVAL_SECONDS:
             # The recent pace, because first passes are often slower than the rest.
-            note(
-                f"{description}: {done}/{total}, {elapsed * (total - done) / (done - done_by_then):.0f} s left"
-            )
+            seconds_left = elapsed * (total - done) / (done - done_by_then)
+            note(f"{description}: {done}/{total}, {seconds_left:.0f} s left")
             logged, done_by_then = time.monotonic(), done

@@ -1,4 +1,4 @@
-"""The default correction against the dataset-level ones on real annotations, as docs/results.md reports it."""
+"""The default correction against the dataset-level ones on real annotations, as in docs/results.md."""
 
 import pandas as pd
 import pytest
