@@ -48,9 +48,8 @@ def main(location):
             generator.score(Pairs.from_part(part, CPU))
         milliseconds = 1000 * (time.perf_counter() - started) / cache.manifest("val").images
         parameters = sum(parameter.numel() for parameter in generator.parameters())
-        print(
-            f"{generator.method}, seed {generator.seed}: {parameters:,} parameters, {milliseconds:.2f} ms an image"
-        )
+        cost = f"{parameters:,} parameters, {milliseconds:.2f} ms an image"
+        print(f"{generator.method}, seed {generator.seed}: {cost}")
         if generator.recipe.name == "paper":
             print(describe_bias(generator, cache, parts))
 
