@@ -34,22 +34,21 @@ class Pool:
     @classmethod
     def fill(cls, generator: Generator, parts: Iterable[Part], budget: int) -> Self | None:
         """Take parts until their rows fill `budget` bytes. None if they run out without giving a row."""
-        chunks: list[Rows] = []
+        storage: Rows = {}
+        used = 0
         image_sizes = []
         for part in parts:
             rows, labels = _examples(generator, part)
             image_sizes.append(np.bincount(part.images_of("pair")[rows]))
-            chunks += _encode(generator, part, rows, labels)
-            if sum(values.nbytes for chunk in chunks for values in chunk.values()) >= budget:
+            for chunk in _encode(generator, part, rows, labels):
+                _append(storage, used, chunk)
+                used += len(chunk["labels"])
+            if sum(values[:used].nbytes for values in storage.values()) >= budget:
                 break
-        if not chunks:
+        if not used:
             return None
         sizes = np.concatenate(image_sizes)
-        # Joined one name at a time, so that the rows are never all in memory twice.
-        return cls(
-            {name: torch.cat([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])},
-            sizes[sizes > 0],
-        )
+        return cls({name: values[:used] for name, values in storage.items()}, sizes[sizes > 0])
 
     def __len__(self) -> int:
         return len(self.rows["labels"])
@@ -77,6 +76,20 @@ def training_batches(generator: Generator, source: Source, budget: int) -> Itera
             raise UserError(
                 "no pair of the train split has a predicate; check its pairs against its relations"
             )
+
+
+def _append(storage: Rows, used: int, chunk: Rows) -> None:
+    """Write `chunk` after the `used` rows of `storage`, which grows by half when it is full.
+
+    Joining a list of chunks instead would hold every row twice, and the allocator keeps what it gets back.
+    """
+    for name, values in chunk.items():
+        end = used + len(values)
+        kept = storage.get(name, values[:0])
+        if end > len(kept):
+            storage[name] = values.new_empty(end + end // 2, *values.shape[1:])
+            storage[name][:used] = kept[:used]
+        storage[name][used:end] = values
 
 
 def _examples(generator: Generator, part: Part) -> tuple[Array, Array]:

@@ -78,8 +78,11 @@ def test_without_a_validation_split_training_images_stand_in(tmp_path):
     assert trained["A", 50] > start["A", 50] + 20
 
 
-def test_strength_trades_recall_for_mean_recall_and_leaves_the_original(toy_cache, balanced):
-    low, high = scored(toy_cache, balanced.with_strength(0), balanced.with_strength(1000))
+def test_strength_trades_recall_for_mean_recall_and_leaves_the_original(tmp_path):
+    # Features that leave doubt, since a certain generator has nothing to trade.
+    cache = Cache(write_toy_cache(tmp_path / "c", image=partial(toy_image, signal=1)))
+    balanced = train_generator(cache, SMALL, 0)
+    low, high = scored(cache, balanced.with_strength(0), balanced.with_strength(10))
     assert low["R", 50] > high["R", 50]
     assert low["mR", 50] < high["mR", 50]
     assert balanced.strength == 1
