@@ -38,8 +38,9 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
     logged, done_by_then = time.monotonic(), 0
     for done, item in enumerate(items, start=1):
         yield item
-        if total and (elapsed := time.monotonic() - logged) > _LOG_INTERVAL_SECONDS:
-            # The recent pace, because first passes are often slower than the rest.
+        if done == 1:
+            logged, done_by_then = time.monotonic(), 1  # The first item also pays for starting up.
+        elif total and (elapsed := time.monotonic() - logged) > _LOG_INTERVAL_SECONDS:
             seconds_left = elapsed * (total - done) / (done - done_by_then)
             note(f"{description}: {done}/{total}, {seconds_left:.0f} s left")
             logged, done_by_then = time.monotonic(), done
