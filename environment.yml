@@ -10,8 +10,10 @@ dependencies:
   - detectron2=0.6=cpu*
   - click>=8.2
   - h5py>=3.10
+  - huggingface_hub>=1.5
   - jinja2>=3.1
   - matplotlib-base>=3.8
+  - networkx>=3.2
   - numcodecs>=0.14
   - numpy>=2.0
   - pandas>=2.2
@@ -26,6 +28,7 @@ dependencies:
   - timm>=1.0.9
   - tomlkit>=0.12
   - torchvision>=0.25
+  - transformers>=5.17
   - zarr>=3.1.3
   # To install and test
   - hypothesis

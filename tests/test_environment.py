@@ -4,7 +4,12 @@ import yaml
 
 from tests.documented import ROOT
 
-CONDA_NAMES = {"matplotlib": "matplotlib-base", "torch": "pytorch", "xxhash": "python-xxhash"}
+CONDA_NAMES = {
+    "huggingface-hub": "huggingface_hub",
+    "matplotlib": "matplotlib-base",
+    "torch": "pytorch",
+    "xxhash": "python-xxhash",
+}
 
 
 def test_the_conda_environment_has_every_dependency():

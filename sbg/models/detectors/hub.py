@@ -1,0 +1,275 @@
+"""Pretrained object detectors of the transformers library, from the Hugging Face hub or a folder."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from sbg.console import note
+from sbg.errors import UserError
+from sbg.models.boxes import box_iou, clip_boxes
+from sbg.models.detectors.class_matching import ClassMatch
+
+DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+# Two boxes are one object above these IoUs. A rider and a bicycle overlap well, so labels that differ,
+# as "car" and "truck" do on one van, need nearly the same box.
+SAME_LABEL_IOU, ANY_LABEL_IOU = 0.6, 0.85
+MAX_DETECTIONS = 100
+# A longer strip is squeezed to this, because a processor would shrink its short side to nothing.
+_MAX_ASPECT_RATIO = 8
+
+
+@dataclass(frozen=True)
+class LabelledBoxes:
+    """One image's detections on the CPU, best first.
+
+    Attributes:
+        boxes: (N, 4) x1, y1, x2, y2 in the image's pixels, inside it and with area.
+        scores: (N,) from 0 to 1.
+        labels: (N,) indices of the detector's `labels`, or after `matched` a model's classes from 1.
+    """
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, rows: Tensor | slice) -> "LabelledBoxes":
+        return LabelledBoxes(self.boxes[rows], self.scores[rows], self.labels[rows])
+
+    def merged(self) -> "LabelledBoxes":
+        """The best `MAX_DETECTIONS`, without those that repeat a better one."""
+        remaining = torch.arange(len(self))
+        kept: list[int] = []
+        while len(remaining) and len(kept) < MAX_DETECTIONS:
+            best, others = int(remaining[0]), remaining[1:]
+            limits = torch.where(self.labels[others] == self.labels[best], SAME_LABEL_IOU, ANY_LABEL_IOU)
+            remaining = others[box_iou(self.boxes[best, None], self.boxes[others])[0] <= limits]
+            kept.append(best)
+        return self[torch.tensor(kept, dtype=torch.long)]
+
+    def matched(self, match: ClassMatch) -> "LabelledBoxes":
+        """Those whose label has a class, with that class. Labels that share a class are merged again."""
+        classes = torch.tensor(match.classes)[self.labels]
+        return LabelledBoxes(self.boxes, self.scores, classes)[classes > 0].merged()
+
+
+class HubDetector(nn.Module):
+    """A frozen detector with labels of its own, such as DETR, RT-DETR or YOLOS. See `load_hub_detector`.
+
+    Attributes:
+        name: on the hub, or its folder.
+        labels: what it can find.
+        confident_score: from which a detection is usually right. Families calibrate their scores differently.
+    """
+
+    confident_score = 0.5
+
+    def __init__(self, name: str, network: Any, processor: Any, labels: Sequence[str]) -> None:
+        super().__init__()
+        self.name, self.network, self.processor, self.labels = name, network, processor, tuple(labels)
+
+    @torch.no_grad()
+    def detect(self, image: Image, min_score: float) -> LabelledBoxes:
+        """The objects of an RGB `image` that score at least `min_score`, with duplicates merged."""
+        longest = _MAX_ASPECT_RATIO * min(image.size)
+        seen = image.resize((min(image.width, longest), min(image.height, longest)))
+        found = self._detect(seen, min_score)
+        boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
+        stretch = torch.tensor([image.width / seen.width, image.height / seen.height] * 2)
+        boxes = clip_boxes(boxes.float() * stretch, image.size)
+        kept = (scores >= min_score) & (boxes[:, 2:] > boxes[:, :2]).all(dim=1) & (labels < len(self.labels))
+        candidates = LabelledBoxes(boxes, scores.float(), labels.long())[kept]
+        return candidates[candidates.scores.argsort(descending=True, stable=True)].merged()
+
+    def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
+        """The `boxes`, `scores` and `labels` of transformers' post-processing."""
+        return self.processor.post_process_object_detection(
+            self._outputs(image), threshold=min_score, target_sizes=[(image.height, image.width)]
+        )[0]
+
+    def _outputs(self, image: Image, **text: Any) -> Any:
+        inputs = self.processor(images=image, return_tensors="pt", **text)
+        return self.network(**inputs.to(self.network.device))
+
+
+class PromptedDetector(HubDetector):
+    """An open-vocabulary detector that encodes each label apart: OWL-ViT, OWLv2 and OmDet-Turbo."""
+
+    confident_score = 0.2
+
+    def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
+        outputs = self._outputs(image, text=[list(map(_prompt, self.labels))], truncation=True)
+        return self.processor.post_process_grounded_object_detection(
+            outputs, threshold=min_score, target_sizes=[(image.height, image.width)]
+        )[0]
+
+
+class GroundingDetector(HubDetector):
+    """Grounding DINO, which reads all labels as one caption and scores each box against each token.
+
+    transformers' post-processing gives back phrases that may mix labels, so the tokens are read here:
+    a label's score is that of its best token.
+    """
+
+    confident_score = 0.3
+
+    def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
+        boxes, scores = [], []
+        for prompts, spans in self._captions():
+            outputs = self._outputs(image, text=". ".join(prompts) + ".")
+            by_token = outputs.logits[0].sigmoid()
+            scores.append(torch.stack([by_token[:, span].amax(dim=1) for span in spans], dim=1))
+            boxes.append(box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy"))
+        best, labels = torch.block_diag(*scores).max(dim=1)
+        return {"boxes": torch.cat(boxes) * best.new_tensor(image.size * 2), "scores": best, "labels": labels}
+
+    def _captions(self) -> Iterator[tuple[list[str], list[slice]]]:
+        """The labels in runs that fit the network's limit on tokens, with each label's tokens in its run."""
+        prompts: list[str] = []
+        spans: list[slice] = []
+        for prompt in map(_prompt, self.labels):
+            length = len(self.processor.tokenizer.tokenize(prompt))
+            # A caption is [CLS], each label with a full stop, and [SEP].
+            start = spans[-1].stop + 1 if spans else 1
+            if spans and start + length + 2 > self.network.config.max_text_len:
+                yield prompts, spans
+                prompts, spans, start = [], [], 1
+            prompts.append(prompt)
+            spans.append(slice(start, start + length))
+        yield prompts, spans
+
+
+def _prompt(label: str) -> str:
+    """Grounding DINO ends a phrase at a full stop or a question mark."""
+    return " ".join(label.lower().translate(str.maketrans("_.?", "   ")).split()) or "-"
+
+
+def load_hub_detector(name: str | Path, prompts: Sequence[str] = ()) -> HubDetector:
+    """Any object detection model of transformers, frozen and on the CPU. It brings no code and no kernel.
+
+    Args:
+        name: on the hub, from where it is downloaded once; or a folder that `save_pretrained` wrote.
+        prompts: class names without the background, which become an open-vocabulary detector's `labels`.
+    """
+    is_folder = Path(name).is_dir()
+    if is_folder and not Path(name, "config.json").is_file():
+        raise UserError(f"{name}: no config.json in this folder; name one that `save_pretrained` wrote")
+    if not is_folder and (isinstance(name, Path) or Path(name).exists() or not _is_hub_name(name)):
+        raise UserError(f"detector {name}: no such folder, and not a hub name such as {DEFAULT_DETECTOR}")
+    try:
+        with _quiet():
+            try:
+                # Asking the hub about files that are here costs time, and minutes on a bad network.
+                return _load(str(name), prompts, local_files_only=True)
+            except OSError:
+                if is_folder:
+                    raise
+        _require_on_hub(str(name))
+        note(f"Downloading {name} from the Hugging Face hub, once.")
+        with _quiet():
+            return _load(str(name), prompts, local_files_only=False)
+    except UserError:
+        raise
+    except Exception as error:  # A damaged file fails in any of several libraries, each in its own way.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(f"detector {name} could not be loaded: {cause}") from None
+
+
+def _load(name: str, prompts: Sequence[str], local_files_only: bool) -> HubDetector:
+    import transformers
+
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": local_files_only}
+    entries, _ = transformers.PreTrainedConfig.get_config_dict(name, **options)
+    if (family := entries.get("model_type", "")) not in transformers.CONFIG_MAPPING:
+        raise UserError(
+            f"detector {name}: transformers {transformers.__version__} has no model type {family!r}, and sbg "
+            "runs no code that comes with a model; upgrade transformers, or name another model"
+        )
+    config = transformers.CONFIG_MAPPING[family]
+    is_open = config in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
+    if not is_open and config not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+        raise UserError(
+            f"{name} is a {family} model, not an object detector; name one such as {DEFAULT_DETECTOR}"
+        )
+    if is_open and not prompts:
+        raise UserError(f"detector {name} has an open vocabulary, so it needs class names to look for")
+
+    processors: Any = transformers.AutoProcessor if is_open else transformers.AutoImageProcessor
+    networks = (
+        transformers.AutoModelForZeroShotObjectDetection
+        if is_open
+        else transformers.AutoModelForObjectDetection
+    )
+    processor = processors.from_pretrained(name, **options)
+    # A config may name a kernel on the hub as its attention, which `use_kernels` does not govern.
+    network, loaded = networks.from_pretrained(
+        name,
+        use_kernels=False,
+        attn_implementation="eager",
+        dtype=torch.float32,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(key for key in loaded["missing_keys"] if not key.endswith("num_batches_tracked")):
+        raise UserError(f"detector {name}: its weights lack {missing[0]}; name a model trained for detection")
+    if is_open:
+        kind = GroundingDetector if hasattr(network.config, "max_text_len") else PromptedDetector
+        detector: HubDetector = kind(name, network, processor, prompts)
+    else:
+        names = network.config.id2label
+        labels = [names.get(index, "N/A") for index in range(max(names) + 1)]
+        detector = HubDetector(name, network, processor, labels)
+    return detector.eval().requires_grad_(False)
+
+
+def _is_hub_name(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _require_on_hub(name: str) -> None:
+    """One request, so that a missing network or model is told at once and not after every file's retries."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=20)
+    except HfHubHTTPError as error:
+        raise UserError(
+            f"detector {name}: no such folder, and the Hugging Face hub answers {error.response.status_code} "
+            "for it; check the name, and set HF_TOKEN if the model is private or gated"
+        ) from None
+    except Exception:  # The HTTP client and its errors differ between versions of huggingface_hub.
+        raise UserError(
+            f"detector {name} is not downloaded yet, and the Hugging Face hub cannot be reached; "
+            "connect once, or name a folder that holds the model"
+        ) from None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without transformers' load reports, which call sound checkpoints' spare keys unexpected."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
