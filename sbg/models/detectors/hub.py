@@ -77,6 +77,13 @@ class HubDetector(nn.Module):
         super().__init__()
         self.name, self.network, self.processor, self.labels = name, network, processor, tuple(labels)
 
+    def limit_size(self, short_side: int) -> None:
+        """Resize images to no more than `short_side`, for speed. A network of one input size keeps that."""
+        size = getattr(self.processor, "image_processor", self.processor).size
+        if size.shortest_edge and size.longest_edge and size.shortest_edge > short_side:
+            size.longest_edge = size.longest_edge * short_side // size.shortest_edge
+            size.shortest_edge = short_side
+
     @torch.no_grad()
     def detect(self, image: Image, min_score: float) -> LabelledBoxes:
         """The objects of an RGB `image` that score at least `min_score`, with duplicates merged."""
