@@ -23,6 +23,8 @@ from sbg.files import replacing
 SETTINGS_VERSION = 1
 DEFAULT_CONFIG = Path("sbg.toml")
 NO_DEBIASING = "none"
+PRETRAINED_TRANSFORMER = "vit_small_patch14_dinov2.lvd142m"
+"""The backbone that `sbg init` enters for SGCls and SGDet under preset `small`."""
 
 Task = Literal["predcls", "sgcls", "sgdet"]
 DetectorKind = Literal["torchvision", "detectron2", "maskrcnn-benchmark", "none"]
@@ -186,6 +188,11 @@ class Settings(Section):
         """Whether `sbg train-detector` must run before a relation model can be trained."""
         is_needed = self.model.task == "sgdet" or self.detector.kind == "detectron2"
         return is_needed and not (self.detector.weights or self.model.checkpoint)
+
+    @property
+    def frozen_outputs(self) -> Path:
+        """The folder in which the stages keep what a costly frozen network gave for each image."""
+        return self.model.weights.with_name("frozen-outputs")
 
     def with_cache(self, cache: str | None) -> Self:
         """These settings with the cache that an option names."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -57,6 +58,15 @@ def tensors_digest(path: Path, prefix: str = "") -> str:
     with safe_open(path, "np") as file:
         names = sorted(name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118 (not a dict)
         return digest_tensors((name.removeprefix(prefix), file.get_tensor(name)) for name in names)
+
+
+def digest(description: Any, tensors: Mapping[str, Tensor]) -> str:
+    """A digest of some JSON and some named tensors, wherever and however those lie in memory."""
+    state = xxhash.xxh3_128(json.dumps(description, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        state.update(name.encode())
+        state.update(tensor.detach().cpu().flatten().numpy().data)
+    return state.hexdigest()
 
 
 @dataclass

@@ -70,6 +70,7 @@ def extract(
     ):
         unlabelled = settings.model_copy(update={"model": settings.model.model_copy(update={"label": None})})
         model = load_model(unlabelled, dataset.classes, dataset.predicates).to(world.device)
+        model.detector.store_outputs(settings.frozen_outputs)
         wanted = _describe(model, dataset, settings)
         reads_pixels = bool(model.detector.strides)
 

@@ -1,13 +1,11 @@
 """A frozen detector and a relation model, used one image at a time."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from sbg.errors import UserError
@@ -19,6 +17,7 @@ from sbg.models.pooling import AVERAGED_LEVELS, average_cells, backbone_grid, po
 from sbg.models.registry import model_class
 from sbg.models.sampling import all_pairs
 from sbg.settings import Task
+from sbg.weight_files import digest
 
 FeatureSource = Literal["model", "backbone"]
 
@@ -259,12 +258,3 @@ def overlapping(pairs: Tensor, boxes: Tensor) -> Tensor:
 def rescale(boxes: Tensor, source: Size, target: Size) -> Tensor:
     """`boxes` of an image of size `source`, in the same image at size `target`."""
     return boxes * boxes.new_tensor([target[0] / source[0], target[1] / source[1]] * 2)
-
-
-def digest(description: Any, tensors: dict[str, Tensor]) -> str:
-    """A digest of some JSON and some named tensors, wherever and however those lie in memory."""
-    state = xxhash.xxh3_128(json.dumps(description, sort_keys=True).encode())
-    for name, tensor in sorted(tensors.items()):
-        state.update(name.encode())
-        state.update(tensor.detach().cpu().flatten().numpy().data)
-    return state.hexdigest()

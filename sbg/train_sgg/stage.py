@@ -14,7 +14,7 @@ from sbg.datasets.splits import validation_sample
 from sbg.devices import World, join_world
 from sbg.errors import UserError
 from sbg.files import replacing
-from sbg.models.model import SceneGraphModel, digest
+from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.models.weights import load_weights, read_header, save_weights, trained_method
 from sbg.project import Project, outdated, require_current
@@ -28,6 +28,7 @@ from sbg.train_sgg.method import Setup, method_class
 from sbg.train_sgg.recipe import Recipe, choose_recipe
 from sbg.train_sgg.trainer import StepHook, Trainer
 from sbg.train_sgg.validation import validate
+from sbg.weight_files import digest
 
 _RESUME_VERSION = 2
 
@@ -80,6 +81,7 @@ def _train(project: Project, dataset: Dataset, world: World, on_step: StepHook |
     path.parent.mkdir(parents=True, exist_ok=True)
     world.wait_for_all()
 
+    model.detector.store_outputs(settings.frozen_outputs)
     examples = Examples(model.to(world.device))
     if model.box_classifier is not None:
         fit_box_classifier(model.box_classifier, examples, train)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,9 @@ class Detector(nn.Module, ABC):
     def detect(self, maps: list[Tensor], size: Size) -> Detections:
         """The objects in one image's maps (B = 1), possibly none. Needs `num_classes`."""
         raise NotImplementedError
+
+    def store_outputs(self, folder: Path) -> None:
+        """From now on, keep in `folder` what is too costly to compute again in each stage, if anything is."""
 
     def box_mlp(self) -> tuple[nn.Linear, nn.Linear] | None:
         """The box head's two hidden layers, from which a relation model of equal width starts."""

@@ -1,0 +1,68 @@
+"""Running a costly frozen network on a CPU: in bfloat16 where that is faster, and once for each image."""
+
+import shutil
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sbg.errors import UserError
+from sbg.files import replacing
+from sbg.weight_files import digest
+
+_MOST_BYTES = 4 * 1024**3
+
+
+def has_bfloat16() -> bool:
+    """Whether this processor computes in bfloat16 itself. Emulated, it is slower than float32."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+class OutputStore:
+    """A folder of what `network` gave for each image, which any stage, process or project may share.
+
+    A file is named by a digest of the weights and the pixels, so it cannot be out of date.
+
+    Args:
+        description: JSON of all else that shapes the outputs.
+    """
+
+    def __init__(self, folder: Path, network: nn.Module, description: object) -> None:
+        self._folder, self._network, self._description = folder, network, description
+
+    def fetch(self, pixels: Tensor, compute: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+        """`compute(pixels)`, read from the folder if it is there and whole. A GPU is faster without."""
+        if pixels.device.type != "cpu":
+            return list(compute(pixels))
+        path = self._folder / f"{digest([self._network_digest, pixels.shape], {'': pixels})}.npz"
+        # An archive checks its own CRC.
+        with (
+            suppress(OSError, EOFError, ValueError, zipfile.BadZipFile),
+            path.open("rb") as file,
+            np.load(file) as arrays,
+        ):
+            return [torch.from_numpy(array) for array in arrays.values()]
+        outputs = list(compute(pixels))
+        # A folder that is full or cannot be written costs only time.
+        with suppress(OSError, UserError):
+            self._room -= sum(output.nbytes for output in outputs)
+            if self._room >= 0:
+                with replacing(path) as scratch:
+                    np.savez(scratch, *(output.numpy() for output in outputs))
+        return outputs
+
+    @cached_property
+    def _network_digest(self) -> str:
+        return digest([self._description, has_bfloat16()], self._network.state_dict())
+
+    @cached_property
+    def _room(self) -> int:
+        """Most of the disk is left to the weights and the cache."""
+        self._folder.mkdir(exist_ok=True)
+        used = sum(file.stat().st_size for file in self._folder.glob("[!.]*.npz"))
+        return min(_MOST_BYTES, (used + shutil.disk_usage(self._folder).free) // 4) - used
