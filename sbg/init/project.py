@@ -16,7 +16,16 @@ from sbg.datasets.source import Source
 from sbg.datasets.splits import EarlierSplit, split_files
 from sbg.errors import UserError
 from sbg.files import replacing
-from sbg.settings import DataSettings, DetectorKind, Exif, Settings, Task, load_settings, save_settings
+from sbg.settings import (
+    PRETRAINED_TRANSFORMER,
+    DataSettings,
+    DetectorKind,
+    Exif,
+    Settings,
+    Task,
+    load_settings,
+    save_settings,
+)
 
 
 def init_project(
@@ -92,6 +101,7 @@ def init_project(
         settings = _with_benchmark_checkpoint(settings, dataset, checkpoint, model_config, model, task)
     else:
         settings = _with_detector_files(settings, checkpoint, model_config)
+    settings = _with_checked_backbone(settings)
     if settings.detector.kind != "none":
         settings, dataset = _with_checked_images(settings, dataset)
 
@@ -146,6 +156,20 @@ def _refuse_unread_splits(source: DataSettings, dataset: Dataset) -> None:
                 f"{listed} would be read; merge or rename it, move it away, or name the one annotation file "
                 "to use"
             )
+
+
+def _with_checked_backbone(settings: Settings) -> Settings:
+    """A new project's default is written out, because files that leave the entry out mean the preset's."""
+    detector, model = settings.detector, settings.model
+    if detector.backbone is not None:
+        from sbg.models.detectors.backbone import check_backbone  # timm is slow to import
+
+        check_backbone(detector.backbone, needs_pyramid=detector.kind == "detectron2")
+    elif (detector.kind, detector.weights, model.preset) == ("torchvision", None, "small"):
+        return settings.override(
+            "detector", backbone=None if model.task == "predcls" else PRETRAINED_TRANSFORMER
+        )
+    return settings
 
 
 def _with_checked_images(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset]:

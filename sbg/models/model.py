@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sbg.errors import UserError
 from sbg.models.batch import Context, ObjectBatch, best_classes
+from sbg.models.box_classifier import BoxClassifier
 from sbg.models.boxes import box_iou, clip_boxes, late_nms
 from sbg.models.config import RelationConfig
 from sbg.models.detectors.base import Detector, PreprocessedImage, Size
@@ -75,7 +76,7 @@ class SceneGraphModel(nn.Module):
         self.label_frequencies: list[float] | None = None
         self.box_classifier = None
         if task == "sgcls" and detector.num_classes is None:
-            self.box_classifier = nn.Linear(sum(detector.channels[-AVERAGED_LEVELS:]), config.num_classes)
+            self.box_classifier = BoxClassifier(detector, config.num_classes)
 
     @property
     def device(self) -> torch.device:
@@ -121,7 +122,7 @@ class SceneGraphModel(nn.Module):
         """(N, C + 1) detector logits of boxes in the resized image."""
         if self.box_classifier is None:
             return self.detector.classify(maps, boxes, size).float()
-        return self.box_classifier(self.average_maps(maps, boxes, grid=1)).float()
+        return self.box_classifier(self.box_classifier.features(maps, boxes, size)).float()
 
     def average_maps(self, maps: list[Tensor], boxes: Tensor, grid: int) -> Tensor:
         """`average_cells` of the detector's maps."""

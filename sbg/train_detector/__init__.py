@@ -1,4 +1,4 @@
-"""Training a Faster R-CNN on a user's own classes, with torchvision or detectron2."""
+"""Training a detector on a user's own classes: a Faster R-CNN, or a dense head on a vision transformer."""
 
 from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
 from sbg.train_detector.train import TrainedDetector, describe_detector, train_detector

@@ -28,10 +28,16 @@ class Example:
 
 
 class Batches:
-    """Walks through `scenes` in a new order each epoch. `flip` mirrors half of the images."""
+    """Walks through `scenes` in a new order each epoch. `flip` mirrors half, and `zooms` jitters sizes."""
 
     def __init__(
-        self, scenes: Sequence[Scene], transform: Transform, size: int, flip: bool, seed: int
+        self,
+        scenes: Sequence[Scene],
+        transform: Transform,
+        size: int,
+        flip: bool,
+        seed: int,
+        zooms: bool = True,
     ) -> None:
         self._scenes, self._transform, self._size, self._flip, self._seed = (
             scenes,
@@ -40,6 +46,7 @@ class Batches:
             flip,
             seed,
         )
+        self._zoom_range = _ZOOM_RANGE if zooms else (1, 1)
         # A few large photographs would otherwise be decoded hundreds of times each.
         self._image = lru_cache(_IMAGES_IN_MEMORY)(self._shrunk_image)
         self._order = lru_cache(2)(self._epoch_order)
@@ -55,7 +62,7 @@ class Batches:
         index = int(self._order(epoch)[position])
         scene, image = self._scenes[index], self._image(index)
         chance = np.random.default_rng([self._seed, epoch, position])
-        width, height = self._zoomed_size(scene, chance.uniform(*_ZOOM_RANGE))
+        width, height = self._zoomed_size(scene, chance.uniform(*self._zoom_range))
         boxes = torch.tensor(scene.boxes) * torch.tensor([width / scene.width, height / scene.height] * 2)
         if self._flip and chance.random() < 0.5:
             image = ImageOps.mirror(image)
@@ -74,5 +81,5 @@ class Batches:
 
     def _shrunk_image(self, index: int) -> Image.Image:
         image = read_image(self._scenes[index])
-        largest = self._zoomed_size(self._scenes[index], _ZOOM_RANGE[1])
+        largest = self._zoomed_size(self._scenes[index], self._zoom_range[1])
         return image.resize(largest, Image.Resampling.BILINEAR) if image.width > largest[0] else image

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from sbg.console import note, progress
 from sbg.errors import UserError
-from sbg.models.detectors.backbone import Trunk
+from sbg.models.detectors.backbone import TransformerTrunk, Trunk
 from sbg.models.detectors.base import Detector
 from sbg.train_detector.batches import Batches, Example
 from sbg.train_detector.recipe import Recipe
@@ -35,6 +35,8 @@ class Learner:
     Attributes:
         steps: takes one optimiser step for each batch and yields its loss. It raises
             `FloatingPointError` when that is not finite.
+        zooms: whether its images are jittered in size.
+        finish: fits what the steps do not.
     """
 
     detector: Detector
@@ -43,11 +45,13 @@ class Learner:
     iterations: int
     batch_size: int
     steps: Callable[[Iterator[list[Example]]], Generator[float, None, None]]
+    zooms: bool = True
+    finish: Callable[[], None] | None = None
 
 
 def prepare_training(detector: nn.Module, recipe: Recipe, iterations: int) -> tuple[Optimizer, LRScheduler]:
     """Load the trunk's pretrained weights, and return AdamW with warm-up, cosine decay and clipping."""
-    trunk = next(module for module in detector.modules() if isinstance(module, Trunk))
+    trunk = next(module for module in detector.modules() if isinstance(module, Trunk | TransformerTrunk))
     trunk_rate = 1.0
     if trunk.has_pretrained_weights:
         trunk.load_pretrained_weights()
@@ -69,6 +73,16 @@ def prepare_training(detector: nn.Module, recipe: Recipe, iterations: int) -> tu
 
     optimizer.register_step_pre_hook(clip)
     return optimizer, LambdaLR(optimizer, rate)
+
+
+def take_step(optimizer: Optimizer, loss: Tensor) -> float:
+    """One of `Learner.steps`."""
+    if not loss.isfinite():
+        raise FloatingPointError
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
 
 
 def fit(learner: Learner, batches: Batches, state_path: Path, run: dict[str, Any], force: bool) -> None:
@@ -102,3 +116,6 @@ def fit(learner: Learner, batches: Batches, state_path: Path, run: dict[str, Any
                 losses.clear()
             if resume_file.is_due:
                 resume_file.save(iteration=iteration)
+    if learner.finish:
+        torch.manual_seed(run["seed"])
+        learner.finish()

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sbg.datasets import Scene
-from sbg.models.detectors.backbone import TINY
+from sbg.models.detectors.backbone import TINY, is_transformer
 from sbg.models.detectors.config import DetectorConfig, Selection
+from sbg.models.detectors.dense import DenseConfig
 from sbg.settings import Settings
 
 _ANCHOR_SIZES_PER_LEVEL = 2
@@ -48,8 +49,6 @@ class Recipe:
         short_side = min(self.short_side, max(typical_side, 2 * self.strides[-1]))
         count = len(self.strides) * _ANCHOR_SIZES_PER_LEVEL
         anchors = np.geomspace(max(2 * self.strides[0], short_side / 24), 0.8 * short_side, count)
-        crowd = np.percentile([len(scene.boxes) for scene in scenes], 95)
-        detections = min(max(math.ceil(1.5 * crowd), _FEWEST_DETECTIONS), Selection.max_detections)
         return DetectorConfig(
             backbone=self.backbone,
             short_side=short_side,
@@ -61,8 +60,19 @@ class Recipe:
             num_classes=num_classes,
             proposals=self.proposals,
             sampled_proposals=self.sampled_proposals,
-            selection=Selection(min_score=self.min_score, max_detections=detections),
+            selection=self._selection(scenes),
         )
+
+    def dense_config(self, scenes: Sequence[Scene], num_classes: int, sides: tuple[int, int]) -> DenseConfig:
+        """For a vision transformer, which sees images at `sides` whatever their own size."""
+        return DenseConfig(
+            self.backbone, *sides, self.mlp_width, num_classes, self.proposals, self._selection(scenes)
+        )
+
+    def _selection(self, scenes: Sequence[Scene]) -> Selection:
+        crowd = np.percentile([len(scene.boxes) for scene in scenes], 95)
+        detections = min(max(math.ceil(1.5 * crowd), _FEWEST_DETECTIONS), Selection.max_detections)
+        return Selection(min_score=self.min_score, max_detections=detections)
 
 
 _SMALL = Recipe(
@@ -104,11 +114,17 @@ _TINY = replace(
     iteration_limits=(400, 2000),
     learning_rate=4e-3,
 )
+# On a frozen vision transformer. There is no pyramid, and `mlp_width` is the dense head's.
+_DENSE = replace(
+    _SMALL, mlp_width=96, proposals=150, min_score=0.01, batch_size=4, epochs=7, iteration_limits=(600, 5000)
+)
 
 
 def choose_recipe(settings: Settings) -> Recipe:
     backbone = settings.detector.backbone
     if backbone == TINY:
         return _TINY
+    if backbone and is_transformer(backbone):
+        return replace(_DENSE, backbone=backbone)
     preset = _PAPER if settings.model.preset == "paper" else _SMALL
     return replace(preset, backbone=backbone or preset.backbone)

@@ -7,37 +7,47 @@ from pathlib import Path
 
 import torch
 
+from sbg.cache_schema.matching import MATCH_IOU
 from sbg.console import note, progress
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset, read_image
 from sbg.devices import pick_device
 from sbg.errors import UserError
+from sbg.models.boxes import box_iou
+from sbg.models.detectors.backbone import SIDES, is_transformer
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import SUFFIX, save_detector
 from sbg.project import Project
 from sbg.project.records import default_detector_path, detector_lineage
-from sbg.settings import Settings
+from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 from sbg.train_detector.batches import Batches
 from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
 from sbg.train_detector.loop import Learner, fit
 from sbg.train_detector.recipe import choose_recipe
+from sbg.train_detector.with_transformer import dense_learner
 
 _WEAKEST_SHOWN = 5
+_LEAST_RELATIONS_FOUND = 10.0
 
 
 @dataclass(frozen=True)
 class TrainedDetector:
-    """Where the weights are, and how they do on the validation split (None if that has no box)."""
+    """Where the weights are, and how they do on the validation split (None if that has no box).
+
+    Attributes:
+        relations_found: `relations_found` on that split; None if it has no relation.
+    """
 
     path: Path
     iterations: int
     classes: tuple[str, ...]
     validation: AveragePrecision | None
+    relations_found: float | None = None
 
 
 def train_detector(
     settings: Settings, *, iterations: int | None = None, out: Path | str | None = None, force: bool = False
 ) -> TrainedDetector:
-    """Train a Faster R-CNN on the training split's boxes, images without relations included.
+    """Train a detector on the training split's boxes, images without relations included.
 
     To train a relation model on it, use `settings.override("detector", weights=result.path)`.
 
@@ -69,15 +79,32 @@ def train_detector(
         "learning_rates": sorted(set(learner.scheduler.base_lrs)),
     }
     state_path = path.with_suffix(".unfinished")
-    batches = Batches(scenes, detector.transform, learner.batch_size, flip, seed)
+    batches = Batches(scenes, detector.transform, learner.batch_size, flip, seed, learner.zooms)
     lineage = detector_lineage(Project(settings, dataset.related()), path, iterations)
     pixels = lineage.inputs.get("detector pictures"), lineage.settings.get("data.exif")
     fit(learner, batches, state_path, run | {"detector": detector.describe(), "pictures": pixels}, force)
     save_detector(detector, path, dataset.classes, run | {"lineage": lineage.model_dump()})
     state_path.unlink(missing_ok=True)
 
-    scores = _validate(detector.eval(), validation, device) if _has_boxes(validation) else None
-    return TrainedDetector(path, learner.iterations, dataset.classes, scores)
+    if not _has_boxes(validation):
+        return TrainedDetector(path, learner.iterations, dataset.classes, None)
+    found = _detect(detector.eval(), validation, device)
+    scores = average_precision(validation, found), relations_found(validation, found)
+    return TrainedDetector(path, learner.iterations, dataset.classes, *scores)
+
+
+def relations_found(scenes: Sequence[Scene], found: Sequence[Found]) -> float | None:
+    """The percentage of relations whose subject and object were both `found`, with their classes.
+
+    It is a mean over the images that have a relation, as R@K is; None if there is no such image.
+    """
+    shares = []
+    for scene, own in zip(scenes, found, strict=True):
+        if len(scene.relations):
+            overlaps = box_iou(own.boxes, torch.tensor(scene.boxes)) >= MATCH_IOU
+            is_found = (overlaps & (own.labels[:, None] == torch.tensor(scene.labels))).any(dim=0).numpy()
+            shares.append(float(is_found[scene.relations[:, :2]].all(axis=1).mean()))
+    return 100 * sum(shares) / len(shares) if shares else None
 
 
 def describe_detector(trained: TrainedDetector) -> str:
@@ -86,7 +113,17 @@ def describe_detector(trained: TrainedDetector) -> str:
         return "No COCO mAP: the validation split has no box."
     weakest = sorted(scores.by_class.items(), key=lambda entry: entry[1])[:_WEAKEST_SHOWN]
     listed = ", ".join(f"{trained.classes[label]} {value:.1f}" for label, value in weakest)
-    return f"COCO mAP on val: {scores.mean:.1f} (AP50 {scores.at_50:.1f})\nLowest AP: {listed}"
+    lines = [f"COCO mAP on val: {scores.mean:.1f} (AP50 {scores.at_50:.1f})", f"Lowest AP: {listed}"]
+    if (share := trained.relations_found) is not None:
+        lines.append(
+            f"It finds both objects of {share:.1f}% of val's relations, so SGDet's recall will hardly pass that."
+        )
+        if share < _LEAST_RELATIONS_FOUND:
+            lines.append(
+                "This detector is too weak to build on. Annotate more images, keep fewer classes, train for "
+                f"more --iterations, or on photographs use the backbone {PRETRAINED_TRANSFORMER}."
+            )
+    return "\n".join(lines)
 
 
 def _default_path(settings: Settings) -> Path:
@@ -121,8 +158,11 @@ def _make_learner(
         if wanted.config or start or (settings.model.preset == "paper" and wanted.backbone is None):
             return library.config_learner(wanted.config, start, num_classes, iterations, device)
     recipe = choose_recipe(settings)
-    config = recipe.detector_config(scenes, num_classes)
-    return library.preset_learner(config, recipe, iterations or recipe.iterations(len(scenes)), device)
+    iterations = iterations or recipe.iterations(len(scenes))
+    if wanted.kind == "torchvision" and is_transformer(recipe.backbone):
+        config = recipe.dense_config(scenes, num_classes, SIDES[settings.model.preset])
+        return dense_learner(config, recipe, iterations, device, scenes, settings.frozen_outputs)
+    return library.preset_learner(recipe.detector_config(scenes, num_classes), recipe, iterations, device)
 
 
 def _has_boxes(scenes: Sequence[Scene]) -> bool:
@@ -130,11 +170,11 @@ def _has_boxes(scenes: Sequence[Scene]) -> bool:
 
 
 @torch.inference_mode()
-def _validate(detector: Detector, scenes: Sequence[Scene], device: torch.device) -> AveragePrecision:
+def _detect(detector: Detector, scenes: Sequence[Scene], device: torch.device) -> list[Found]:
     found = []
     for scene in progress(scenes, "Scoring the detector"):
         image = detector.prepare(read_image(scene), (scene.width, scene.height))
         assert image.pixels is not None
         maps = detector.feature_maps(image.pixels[None].to(device))
         found.append(Found.from_detections(detector.detect(maps, image.size), image))
-    return average_precision(scenes, found)
+    return found

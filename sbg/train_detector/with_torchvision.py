@@ -7,7 +7,7 @@ import torch
 from sbg.models.detectors.config import DetectorConfig
 from sbg.models.detectors.faster_rcnn import FasterRcnnDetector
 from sbg.train_detector.batches import Example
-from sbg.train_detector.loop import Learner, prepare_training
+from sbg.train_detector.loop import Learner, prepare_training, take_step
 from sbg.train_detector.recipe import Recipe
 
 
@@ -20,13 +20,7 @@ def preset_learner(config: DetectorConfig, recipe: Recipe, iterations: int, devi
         for batch in batches:
             sizes = [example.image.size for example in batch]
             targets = [{"boxes": item.boxes.to(device), "labels": item.labels.to(device)} for item in batch]
-            loss = detector.loss(_stack(batch).to(device), sizes, targets)
-            if not loss.isfinite():
-                raise FloatingPointError
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            yield loss.item()
+            yield take_step(optimizer, detector.loss(_stack(batch).to(device), sizes, targets))
 
     return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, steps)
 

@@ -21,7 +21,7 @@ TINY = "tiny"
 _TINY_CHANNELS = {2: 16, 4: 32, 8: 48, 16: 64, 32: 64}
 _STRIDES = (8, 16, 32)
 _DEFAULT_NAMES = {"small": "resnet18.a1_in1k", "paper": "resnext101_32x8d.tv_in1k"}
-_SIDES = {"small": (256, 448), "paper": (600, 1000), TINY: (128, 224)}
+SIDES = {"small": (256, 448), "paper": (600, 1000), TINY: (128, 224)}
 _PROBED_CELLS = (5, 7)
 _ONE_SIZE = "takes images of one size only"
 _CONVOLUTIONAL_FIX = f"choose a convolutional timm model, such as {_DEFAULT_NAMES['small']}"
@@ -82,6 +82,8 @@ class TransformerTrunk(nn.Module):
     The sides of the pixels must be multiples of the patch, which is the stride of both maps.
     """
 
+    has_pretrained_weights = True
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
@@ -106,7 +108,9 @@ class TransformerTrunk(nn.Module):
     def transform(self, short_side: int, long_side: int) -> Transform:
         """The short side grows to whole patches, which cost the same as padding would."""
         patch = self.strides[0]
-        return Transform(math.ceil(short_side / patch) * patch, long_side, self.mean, self.std, multiple=patch)
+        return Transform(
+            math.ceil(short_side / patch) * patch, long_side, self.mean, self.std, multiple=patch
+        )
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -142,7 +146,9 @@ def check_backbone(name: str, needs_pyramid: bool) -> None:
     if not _timm_config(name).has_weights:
         raise UserError(f"timm has no pretrained weights for backbone {name}; {_FIX}")
     with torch.random.fork_rng(devices=[]):
-        check_maps(TransformerTrunk(name) if is_transformer(name) and not needs_pyramid else Trunk(name, _STRIDES))
+        check_maps(
+            TransformerTrunk(name) if is_transformer(name) and not needs_pyramid else Trunk(name, _STRIDES)
+        )
 
 
 def check_maps(trunk: Trunk | TransformerTrunk) -> None:
@@ -262,7 +268,8 @@ class BackboneDetector(Detector):
         if is_transformer(name):
             self.body = TransformerTrunk(name)
             # A patch starts at a multiple of the stride, where a padded convolution is centred on one.
-            self.transform, self.aligned = self.body.transform(*sides), True
+            self.aligned = self.has_patch_maps = True
+            self.transform = self.body.transform(*sides)
         else:
             self.body = _RandomNetwork() if name == TINY else Trunk(name, _STRIDES)
             self.transform = Transform(*sides, self.body.mean, self.body.std)
@@ -271,7 +278,7 @@ class BackboneDetector(Detector):
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         name = settings.detector.backbone or _DEFAULT_NAMES[settings.model.preset]
-        detector = cls(name, _SIDES[TINY if name == TINY else settings.model.preset])
+        detector = cls(name, SIDES[TINY if name == TINY else settings.model.preset])
         if not isinstance(detector.body, _RandomNetwork):
             detector.body.load_pretrained_weights()
         return detector

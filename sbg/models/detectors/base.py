@@ -94,9 +94,11 @@ class Detector(nn.Module, ABC):
         aligned: the `aligned` argument with which `roi_align` reads those maps.
         num_classes: C + 1 for a detector with a trained box head, None for a bare backbone.
         inclusive_boxes: False if it clips boxes to the image's far edges rather than to its last pixels.
+        has_patch_maps: whether the maps are a vision transformer's patch tokens.
     """
 
     inclusive_boxes: bool = True
+    has_patch_maps: bool = False
     strides: tuple[int, ...]
     channels: tuple[int, ...]
     aligned: bool

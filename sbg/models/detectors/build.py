@@ -16,6 +16,7 @@ _KINDS = {
     "none": ("backbone", "NoDetector"),
     "backbone": ("backbone", "BackboneDetector"),
     "torchvision": ("faster_rcnn", "FasterRcnnDetector"),
+    "dense": ("dense", "DenseDetector"),
     "detectron2": ("detectron2", "Detectron2Detector"),
     "maskrcnn-benchmark": ("maskrcnn_benchmark", "BenchmarkDetector"),
 }

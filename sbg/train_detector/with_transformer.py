@@ -1,0 +1,60 @@
+"""Training steps for the dense detector on a frozen vision transformer."""
+
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sbg.console import progress
+from sbg.datasets import Scene
+from sbg.models.box_classifier import MOST_IMAGES
+from sbg.models.detectors.dense import DenseConfig, DenseDetector
+from sbg.train_detector.batches import Batches, Example
+from sbg.train_detector.loop import Learner, prepare_training, take_step
+from sbg.train_detector.recipe import Recipe
+
+
+def dense_learner(
+    config: DenseConfig,
+    recipe: Recipe,
+    iterations: int,
+    device: torch.device,
+    scenes: Sequence[Scene],
+    store: Path,
+) -> Learner:
+    """The steps train the dense head. The classifier is then fitted to the boxes of the training `scenes`."""
+    detector = DenseDetector(config).to(device)
+    optimizer, scheduler = prepare_training(detector, recipe, iterations)
+    detector.store_outputs(store)
+
+    def inputs(example: Example) -> tuple[list[Tensor], Tensor]:
+        assert example.image.pixels is not None
+        return detector.feature_maps(example.image.pixels[None].to(device)), example.boxes.to(device)
+
+    def steps(batches: Iterator[list[Example]]) -> Generator[float, None, None]:
+        detector.train()
+        for batch in batches:
+            losses = [detector.loss(*inputs(example), example.image.size) for example in batch]
+            yield take_step(optimizer, torch.stack(losses).sum())
+
+    def fit_classifier() -> None:
+        count = min(len(scenes), MOST_IMAGES)
+        batches = Batches(scenes, detector.transform, size=1, flip=False, seed=0, zooms=False)
+        features, labels = [], []
+        for (example,) in progress(batches.between(0, count), "Fitting the box classifier", count):
+            features.append(detector.classifier.features(*inputs(example), example.image.size))
+            labels.append(example.labels.to(device))
+        detector.classifier.fit(torch.cat(features), torch.cat(labels))
+
+    # Every zoom would need maps of its own.
+    return Learner(
+        detector,
+        optimizer,
+        scheduler,
+        iterations,
+        recipe.batch_size,
+        steps,
+        zooms=False,
+        finish=fit_classifier,
+    )
