@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint acceptance
+STARTER := runs/starter
+
+.PHONY: demo test lint acceptance starter
 
 demo: $(READY)
 	$(BIN)/sbg demo
@@ -18,6 +20,16 @@ lint: $(READY)
 
 acceptance: $(READY)
 	$(BIN)/pytest -m acceptance -s
+
+# GQA is the folder of docs/starter.md. Without the image files, the lineage knows images by their annotations.
+starter: $(READY)
+	test -f "$(GQA)/split-all.json"
+	rm -rf $(STARTER) && mkdir -p $(STARTER)/data && cp "$(GQA)"/*.json $(STARTER)/data
+	cd $(STARTER) && export OMP_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" \
+		&& sbg init data --splits data/split-all.json --detector none \
+		&& sbg train-sgg && sbg extract && sbg train-bgan --set region=none && sbg eval
+	cp $(STARTER)/model.safetensors sbg/starter/model.safetensors
+	cp $(STARTER)/cache.zarr/generators/sbg-balanced-seed0.safetensors sbg/starter/generator.safetensors
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -27,7 +27,7 @@ PRETRAINED_TRANSFORMER = "vit_small_patch14_dinov2.lvd142m"
 """The backbone that `sbg init` enters for SGCls and SGDet under preset `small`."""
 
 Task = Literal["predcls", "sgcls", "sgdet"]
-DetectorKind = Literal["torchvision", "detectron2", "maskrcnn-benchmark", "none"]
+DetectorKind = Literal["torchvision", "detectron2", "maskrcnn-benchmark", "transformers", "none"]
 Exif = Literal["raw", "upright"]
 Size = tuple[PositiveInt, PositiveInt]
 """Width and height."""
@@ -68,9 +68,15 @@ class DetectorSettings(Section):
     backbone: str | None = None
     """A timm model name, or `tiny` for a small network that needs no download. Default: the preset's."""
     weights: Path | None = None
-    """A trained detector. Without one, kind `torchvision` is a bare backbone."""
+    """A trained detector, or a folder of transformers. Without it, kind `torchvision` is a bare backbone."""
     config: Path | None = None
     """A detectron2 config, or the `config.yml` of a Scene-Graph-Benchmark detector."""
+    name: str | None = None
+    """For kind `transformers`, as are the next two: a model on the Hugging Face hub."""
+    synonyms: dict[str, str] | None = None
+    """From its labels to the data set's classes."""
+    min_score: float | None = Field(default=None, ge=0, le=1)
+    """Of the objects that it passes on. Default: what is confident for its family."""
 
 
 class ModelSettings(Section):
@@ -184,9 +190,19 @@ class Settings(Section):
         }
 
     @property
+    def has_hub_detector(self) -> bool:
+        """Such a detector stands in front of the relation model, and is no part of it or of its training."""
+        return self.detector.kind == "transformers"
+
+    @property
+    def training_task(self) -> Task:
+        """Behind a hub detector, the relation model learns from true boxes and labels."""
+        return "predcls" if self.has_hub_detector and self.model.task == "sgdet" else self.model.task
+
+    @property
     def needs_detector(self) -> bool:
         """Whether `sbg train-detector` must run before a relation model can be trained."""
-        is_needed = self.model.task == "sgdet" or self.detector.kind == "detectron2"
+        is_needed = self.training_task == "sgdet" or self.detector.kind == "detectron2"
         return is_needed and not (self.detector.weights or self.model.checkpoint)
 
     @property

@@ -12,6 +12,7 @@ from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.checks import fit_lineage, replaced_split
 from sbg.corrections import BalancedRecipe, Generator, PaperRecipe, Recipe, fitting_splits
 from sbg.corrections.base import check_name
+from sbg.corrections.changes import count_changes, strongest_gain
 from sbg.errors import UserError
 
 __all__ = ["BalancedRecipe", "Generator", "PaperRecipe", "load_generator", "load_generators", "train_bgan"]
@@ -45,7 +46,10 @@ def train_generator(
 ) -> Generator:
     """`train_bgan` without saving. `configured` is what [bgan] in the settings file says, to be recorded."""
     cache.manifest("train")  # Refuses a missing or unfinished split.
-    generator = new_generator(recipe, seed, name).fit(*fitting_splits(cache))
+    train, val = fitting_splits(cache)
+    generator = new_generator(recipe, seed, name).fit(train, val)
+    if val and val.name in cache.splits():
+        generator.changes = count_changes(generator, val)
     requested = recipe.model_dump(exclude_unset=True) | {"name": recipe.name}
     generator.lineage = generator.lineage.model_copy(update={"settings": requested, "overridden": configured})
     if changed := recipe.model_dump(exclude_defaults=True):
@@ -94,6 +98,12 @@ def describe_training(cache: Cache, generator: Generator) -> str:
         f"{generator.recipe.iterations:,} iterations, {parameters:,} parameters.",
         *generator.remarks,
     ]
+    if gain := strongest_gain(generator.changes):
+        lines.append(f"On validation, {gain}. `sbg predict` applies it at that strength.")
+    elif generator.changes:
+        lines.append(
+            f"On validation, {generator.changes[-1]}. With no clear gain, `sbg predict` leaves it out."
+        )
     counts = generator.counts.tolist()
     if unseen := [name for name, count in zip(cache.header.predicates[1:], counts, strict=True) if not count]:
         lines.append(f"Left unadjusted for want of training rows: {', '.join(unseen)}.")
@@ -133,7 +143,7 @@ def _change(cache: Cache, generator: Generator, lineage: Lineage) -> str | None:
     if (ours.classes, ours.predicates) != (theirs.classes, theirs.predicates):
         return "it comes from the cache of another vocabulary"
     is_same_model = ours.fingerprints.get("model") == theirs.fingerprints.get("model")
-    if is_same_model and ours.fingerprints != theirs.fingerprints:
+    if is_same_model and ours.fingerprints.get("data") != theirs.fingerprints.get("data"):
         return "it was trained on other annotations"
     if ours.difference(theirs) or ours.tables != theirs.tables:
         return "it comes from the cache of another model"

@@ -15,6 +15,7 @@ from sbg.commands.options import (
     TASK,
     cache_option,
     config_option,
+    synonyms_option,
 )
 
 
@@ -32,10 +33,12 @@ def _check_model(_context: click.Context, _option: click.Parameter, name: str | 
 @click.option("--images", type=FOLDER, help="The images, if they are not with the annotations.")
 @click.option(
     "--detector",
-    type=click.Choice(["torchvision", "detectron2", "maskrcnn-benchmark", "none"]),
-    help="`none` works from labels and boxes alone.  [default: torchvision]",
+    metavar="KIND|NAME",
+    help="torchvision, detectron2, maskrcnn-benchmark, or `none` for labels and boxes alone; or the hub name "
+    "or folder of a transformers detector.  [default: torchvision]",
 )
-@click.option("--backbone", metavar="NAME", help="A timm model, or `tiny`.  [default: the preset's]")
+@synonyms_option
+@click.option("--backbone", metavar="NAME", help="A timm model, or `tiny`.  [default: by preset and task]")
 @click.option(
     "--model",
     metavar="NAME",

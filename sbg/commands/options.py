@@ -25,6 +25,9 @@ config_option = click.option("--config", type=FILE, help="The settings file.  [d
 cache_option = click.option(
     "--cache", metavar="PATH", help="A folder or an s3:// address.  [default: the settings', or cache.zarr]"
 )
+synonyms_option = click.option(
+    "--synonyms", type=FILE, help='JSON from a hub detector\'s labels to classes, such as {"tv": "screen"}.'
+)
 
 
 def _log_to_tensorboard(context: click.Context, _: click.Parameter, folder: Path | None) -> None:

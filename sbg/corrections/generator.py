@@ -14,6 +14,7 @@ from sbg.cache_schema import Header
 from sbg.cache_schema.checks import FITTED_SPLITS
 from sbg.cache_schema.part import Array
 from sbg.corrections.base import Correction
+from sbg.corrections.changes import Changes
 from sbg.corrections.splits import Split
 from sbg.errors import UserError
 from sbg.pairs import Layout, Pairs
@@ -53,6 +54,9 @@ class Generator(Correction, nn.Module, ABC):
 
     A bias moves probability only among `columns` of the logits. Predicates without training rows are not
     among them, so they keep the probability that the model gave them.
+
+    Attributes:
+        changes: what it did to the best predicates of val, at each of some strengths; empty without a val.
     """
 
     kinds: ClassVar[dict[str, type["Generator"]]] = {}
@@ -65,6 +69,7 @@ class Generator(Correction, nn.Module, ABC):
     recipe: Recipe
     seed: int
     strength: float = 1.0
+    changes: Sequence[Changes] = ()
     moves_background = False
     counts: Tensor
     columns: Tensor
@@ -247,7 +252,8 @@ class Generator(Correction, nn.Module, ABC):
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         state = self.state_dict()
         tensors = {stored: state[key] for key, stored in self._stored_keys().items()}
-        return tensors, {"recipe": self.recipe.model_dump(), "tables": self.table_names}
+        changes = {"changes": [each._asdict() for each in self.changes]} if self.changes else {}
+        return tensors, {"recipe": self.recipe.model_dump(), "tables": self.table_names} | changes
 
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Any:
@@ -260,6 +266,7 @@ class Generator(Correction, nn.Module, ABC):
         generator = kind(kind.recipe.model_validate(kind.earlier_settings | fields["recipe"]), fields["seed"])
         generator.initialise(Header(**fields["header"]), {name: tensors[name] for name in fields["tables"]})
         generator.load_state_dict({key: tensors[stored] for key, stored in generator._stored_keys().items()})
+        generator.changes = [Changes(**each) for each in fields.get("changes", ())]
         generator.is_fitted = True
         return generator.requires_grad_(False)
 

@@ -6,16 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sbg.cache_schema import Cache, CacheError, Coverage, Header, Lineage, Part
 from sbg.cache_schema.checks import fit_lineage, is_copy_of
 from sbg.cache_schema.header import Manifest
-from sbg.cache_schema.part import NO_LOGITS
+from sbg.cache_schema.part import NO_LOGITS, Array
 from sbg.console import progress
 from sbg.devices import pick_device
 from sbg.errors import UserError
+from sbg.metrics.matching import match_by_index, pair_indices
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, batches, score_rankings
 from sbg.pairs import Pairs
@@ -166,6 +168,19 @@ class Split:
     @cached_property
     def _drops_pairs(self) -> bool:
         return bool(self.num_parts) and self._cache.drops_pairs(self.name)
+
+
+def foreground_rows(part: Part) -> tuple[Array, Array]:
+    """The pair and predicate of each distinct foreground example, sorted by pair.
+
+    A pair's training label is one of its predicates; where boxes were given, the others count as well.
+    """
+    labelled = np.flatnonzero(part.pair_labels)
+    relations, matched = match_by_index(part, pair_indices(part))
+    others = np.column_stack([matched, part.gt_relations[relations, 2]])[part.pair_labels[matched] > 0]
+    examples = np.concatenate([np.column_stack([labelled, part.pair_labels[labelled]]), others])
+    pairs, predicates = np.unique(examples, axis=0).T
+    return pairs, predicates
 
 
 def fitting_splits(cache: Cache | str | Path) -> tuple[Split, Split | None]:

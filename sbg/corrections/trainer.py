@@ -14,9 +14,8 @@ from sbg.cache_schema.part import Array
 from sbg.console import progress
 from sbg.corrections.base import seeded
 from sbg.corrections.generator import PAIRS_PER_CHUNK, Batch, Generator, rmsprop
-from sbg.corrections.splits import CannotFitError, Split
+from sbg.corrections.splits import CannotFitError, Split, foreground_rows
 from sbg.errors import UserError
-from sbg.metrics.matching import match_by_index, pair_indices
 from sbg.pairs import Pairs
 
 KERNEL, SLOPE = 3, 0.2
@@ -246,19 +245,6 @@ def read_pool(generator: Generator, parts: Iterable[Part], budget: int) -> tuple
         return None
     sizes = np.concatenate(image_sizes)
     return {name: values[:used] for name, values in storage.items()}, sizes[sizes > 0]
-
-
-def foreground_rows(part: Part) -> tuple[Array, Array]:
-    """The pair and predicate of each distinct foreground example, sorted by pair.
-
-    A pair's training label is one of its predicates; where boxes were given, the others count as well.
-    """
-    labelled = np.flatnonzero(part.pair_labels)
-    relations, matched = match_by_index(part, pair_indices(part))
-    others = np.column_stack([matched, part.gt_relations[relations, 2]])[part.pair_labels[matched] > 0]
-    examples = np.concatenate([np.column_stack([labelled, part.pair_labels[labelled]]), others])
-    pairs, predicates = np.unique(examples, axis=0).T
-    return pairs, predicates
 
 
 def _first_float(examples: Batch) -> Tensor:

@@ -78,11 +78,13 @@ class Recorder:
         )
 
     def _given(self, scene: Scene) -> list[Tensor]:
-        """What the task lets the model know: boxes and labels, boxes, or nothing."""
-        known = {"predcls": (scene.boxes, scene.labels), "sgcls": (scene.boxes,), "sgdet": ()}[
-            self._model.task
-        ]
-        return [torch.from_numpy(array[scene.visible_rows]).to(self._model.device) for array in known]
+        """What the task lets the model know: boxes and labels, boxes, nothing, or a hub detector's finds."""
+        model = self._model
+        if model.hub_detector:
+            found, _ = model.hub_detector.detect(read_image(scene))
+            return [tensor.to(model.device) for tensor in (found.boxes, found.labels, found.scores)]
+        known = {"predcls": (scene.boxes, scene.labels), "sgcls": (scene.boxes,), "sgdet": ()}[model.task]
+        return [torch.from_numpy(array[scene.visible_rows]).to(model.device) for array in known]
 
     def _record(
         self, scene: Scene, image: PreprocessedImage, maps: list[Tensor], objects: Objects, coverage: Coverage
@@ -106,7 +108,7 @@ class Recorder:
             boxes=objects.boxes,
             labels=objects.labels,
             scores=objects.scores,
-            object_sources=None if model.task == "sgdet" else scene.visible_rows,
+            object_sources=None if model.scored_task == "sgdet" else scene.visible_rows,
             context_labels=objects.context_labels,
             pairs=scored.pairs,
             logits=scored.logits,
@@ -152,7 +154,7 @@ def choose_pairs(
     if coverage in ("all", "best"):
         return model.candidate_pairs(objects), {}
     rng = np.random.default_rng(image_seed(scene.image_id))
-    if model.task == "sgdet":
+    if model.scored_task == "sgdet":
         boxes = objects.boxes.cpu().numpy()
         pairs, labels, weights = sample_detected_pairs(boxes, scene.boxes, scene.labels, scene.relations, rng)
     else:

@@ -27,6 +27,7 @@ from sbg.extract.plan import USUAL_DETECTIONS, SplitPlan
 from sbg.extract.probes import choose_precision, fit_projection, spread
 from sbg.extract.recorder import Recorder
 from sbg.models import SceneGraphModel, load_model
+from sbg.models.detectors.matched import MatchedDetector
 from sbg.project import Project, require_current
 from sbg.project.check import outdated_cache, refusal
 from sbg.project.records import cache_lineage, read_cache_lineage, split_lineage
@@ -71,8 +72,10 @@ def extract(
         unlabelled = settings.model_copy(update={"model": settings.model.model_copy(update={"label": None})})
         model = load_model(unlabelled, dataset.classes, dataset.predicates).to(world.device)
         model.detector.store_outputs(settings.frozen_outputs)
+        if settings.has_hub_detector and settings.model.task == "sgdet":
+            model.hub_detector = MatchedDetector.from_settings(settings.detector, model.classes)
         wanted = _describe(model, dataset, settings)
-        reads_pixels = bool(model.detector.strides)
+        reads_pixels = bool(model.detector.strides or model.hub_detector)
 
         def plan_for(header: Header) -> list[SplitPlan]:
             return [
@@ -119,14 +122,15 @@ def _describe(model: SceneGraphModel, dataset: Dataset, settings: Settings) -> H
     return Header(
         model=settings.model.label or model.name,
         default_name=model.name,
-        task=model.task,
+        task=model.scored_task,
         classes=model.classes,
         predicates=model.predicates,
         feature_width=full_width
         if options.feature_width == "full"
         else min(full_width, options.feature_width),
         feature_source=options.features,
-        fingerprints={"model": model.fingerprint, "data": fingerprint(dataset.splits.get("train", []))},
+        fingerprints={"model": model.fingerprint, "data": fingerprint(dataset.splits.get("train", []))}
+        | ({"detector": model.hub_detector.fingerprint} if model.hub_detector else {}),
     )
 
 
@@ -184,11 +188,11 @@ def _check_room(model: SceneGraphModel, plans: list[SplitPlan], cache: Cache | N
         return sum(plan.image_bytes(scene, detections) for plan, scene in left)
 
     free, needed = store.free_bytes(), size(USUAL_DETECTIONS)
-    if free is not None and needed > free and model.task == "sgdet":
+    if free is not None and needed > free and model.scored_task == "sgdet":
         probe = Recorder(model, plans[0].header, plans[0].options, None).objects(spread(plans[0].scenes, 16))
         needed = size(max(len(objects) for *_, objects in probe))
     if free is not None and needed > free:
-        smaller = "--keep-best" if model.task == "sgdet" else "--feature-width"
+        smaller = "--keep-best" if model.scored_task == "sgdet" else "--feature-width"
         raise UserError(
             f"{store.location}: this needs about {needed / 1e9:.3g} GB and {free / 1e9:.3g} GB are free; "
             f"free some space, choose another --cache, or shrink it with {smaller}"

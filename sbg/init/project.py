@@ -5,9 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
+
+import numpy as np
 
 from sbg.cache_schema.conventions import BoxFormat
+from sbg.console import note
 from sbg.datasets import Dataset, check_images, load_dataset, read_dictionary
 from sbg.datasets.formats import recognise, unread_annotations
 from sbg.datasets.images import UndecidedRotationError, exif_evidence
@@ -34,7 +37,8 @@ def init_project(
     *,
     splits: Path | str | None = None,
     images: Path | str | None = None,
-    detector: DetectorKind | None = None,
+    detector: Path | str | None = None,
+    synonyms: Path | str | None = None,
     backbone: str | None = None,
     model: str | None = None,
     task: Task | None = None,
@@ -69,8 +73,25 @@ def init_project(
             f"{config}: it exists already; name another with --config, or replace it with --force"
         )
     settings = _outputs_beside(config, str(cache or ""))
-    settings = settings.override("detector", kind=detector, backbone=backbone)
     settings = settings.override("model", name=model, task=task, preset=preset)
+    if detector is None or detector in get_args(DetectorKind):
+        settings = settings.override("detector", kind=detector, backbone=backbone)
+        if synonyms or settings.has_hub_detector:
+            option = "--synonyms" if synonyms else "that kind"
+            raise UserError(
+                f"{option} needs a detector of transformers; give --detector its hub name or folder"
+            )
+    elif "/" not in str(detector) and not Path(detector).is_dir():
+        raise UserError(
+            f"--detector {detector}: no such folder; name one, a model on the hub such as OWNER/NAME, or one "
+            "of torchvision, detectron2, maskrcnn-benchmark and none"
+        )
+    elif checkpoint or backbone or task not in (None, "sgdet"):
+        raise UserError(
+            f"--detector {detector} takes no --checkpoint or --backbone and no task but sgdet; drop those"
+        )
+    else:
+        settings = _with_hub_detector(settings, detector, synonyms)
     if settings.detector.kind == "none" and (settings.model.task != "predcls" or checkpoint or backbone):
         raise UserError(
             "--detector none sees no pixels, so it takes no --checkpoint or --backbone and no task but "
@@ -104,6 +125,9 @@ def init_project(
     settings = _with_checked_backbone(settings)
     if settings.detector.kind != "none":
         settings, dataset = _with_checked_images(settings, dataset)
+
+    if settings.has_hub_detector:
+        _check_hub_detector(settings, dataset)
 
     files: dict[Path, str] = {}
     if dataset.seeded_splits:
@@ -156,6 +180,31 @@ def _refuse_unread_splits(source: DataSettings, dataset: Dataset) -> None:
                 f"{listed} would be read; merge or rename it, move it away, or name the one annotation file "
                 "to use"
             )
+
+
+def _with_hub_detector(settings: Settings, name: Path | str, synonyms: Path | str | None) -> Settings:
+    from sbg.models.detectors.class_matching import read_synonyms  # torchvision is slow to import
+
+    place = {"weights": _anchored(name)} if Path(name).is_dir() else {"name": str(name)}
+    own = read_synonyms(synonyms) if synonyms else None
+    return settings.override("detector", kind="transformers", synonyms=own, **place).override(
+        "model", task="sgdet"
+    )
+
+
+def _check_hub_detector(settings: Settings, dataset: Dataset) -> None:
+    """Load it, and say how much of the data set its labels cover."""
+    from sbg.models.detectors.matched import MatchedDetector
+
+    detector = MatchedDetector.from_settings(settings.detector, dataset.classes)
+    known = sorted(set(detector.match.classes) - {0})
+    pairs = np.concatenate([scene.labels[scene.relations[:, :2]] for scene in dataset.splits["train"]])
+    note(
+        f"{detector.name} can find {len(known):,} of the {len(dataset.classes) - 1:,} classes, and so both "
+        f"objects of {np.isin(pairs, known).all(axis=1).mean():.0%} of the training relations at most."
+    )
+    for line in detector.describe_unmatched():
+        note(line)
 
 
 def _with_checked_backbone(settings: Settings) -> Settings:

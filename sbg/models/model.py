@@ -14,6 +14,7 @@ from sbg.models.box_classifier import BoxClassifier
 from sbg.models.boxes import box_iou, clip_boxes, late_nms
 from sbg.models.config import RelationConfig
 from sbg.models.detectors.base import Detector, PreprocessedImage, Size
+from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.pooling import AVERAGED_LEVELS, average_cells, backbone_grid, pool_unions, union_keys
 from sbg.models.registry import model_class
 from sbg.models.sampling import all_pairs
@@ -56,6 +57,7 @@ class SceneGraphModel(nn.Module):
         classes, predicates: names, the background first.
         box_classifier: stands in for the box head that a bare backbone lacks, in SGCls.
         label_frequencies: (P,) DLFE's running estimate of `c`, if its training recorded one.
+        hub_detector: gives boxes and labels to a model that finds none itself. It is no part of the weights.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class SceneGraphModel(nn.Module):
         self.detector = detector
         self.relation = model_class(config.name)(config, detector)
         self.label_frequencies: list[float] | None = None
+        self.hub_detector: MatchedDetector | None = None
         self.box_classifier = None
         if task == "sgcls" and detector.num_classes is None:
             self.box_classifier = BoxClassifier(detector, config.num_classes)
@@ -81,6 +84,11 @@ class SceneGraphModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.relation.parameters()).device
+
+    @property
+    def scored_task(self) -> Task:
+        """`task` is what it was trained for. With a hub detector it does SGDet, whatever that was."""
+        return "sgdet" if self.hub_detector else self.task
 
     def describe(self) -> dict[str, Any]:
         """JSON of everything but the weights that fixes this model's outputs."""
@@ -146,12 +154,14 @@ class SceneGraphModel(nn.Module):
         maps: list[Tensor],
         boxes: Tensor | None = None,
         labels: Tensor | None = None,
+        given_scores: Tensor | None = None,
     ) -> Objects:
         """Detect objects, classify given `boxes`, or take given `boxes` and `labels` as they are.
 
         Args:
             boxes: (N, 4) with area, in the original image's pixels. They come back unchanged.
             labels: (N,) classes, from 1.
+            given_scores: (N,) how sure the source of `boxes` is of them. They multiply the objects' scores.
         """
         self._check_ability(has_boxes=boxes is not None, has_labels=labels is not None)
         logits = boxes_per_class = detected = None
@@ -186,6 +196,8 @@ class SceneGraphModel(nn.Module):
                 boxes = rescale(boxes_per_class[rows, labels], image.size, image.original_size)
             scores = context.logits.float().softmax(dim=1)[rows, labels] * (labels > 0)
         assert boxes is not None
+        if given_scores is not None:
+            scores = scores * given_scores
         return Objects(boxes, labels, scores, context.labels, context.edges, (batch, context))
 
     def encode(self, objects: ObjectBatch) -> Context:

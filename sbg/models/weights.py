@@ -80,10 +80,10 @@ def load_model(
     model = load_weights(wanted.weights)
     model_class(wanted.name)
     fix = "run `sbg train-sgg --force`, or set model.weights to another file"
-    if (model.config.name, model.task) != (wanted.name, wanted.task):
+    if (model.config.name, model.task) != (wanted.name, settings.training_task):
         raise UserError(
             f"{wanted.weights}: holds {model.config.name} for {model.task}, but the settings ask for "
-            f"{wanted.name} for {wanted.task}; {fix}"
+            f"{wanted.name} for {settings.training_task}; {fix}"
         )
     for kind, own, given in (
         ("classes", model.classes, classes),

@@ -17,13 +17,13 @@ from sbg.predict.graph import Relation, SceneGraph
 from sbg.predict.images import ImageLike, rgb_image
 
 MOST_RELATIONS = 10
-_WEAKEST_SHARE = 0.2
 _SURE_OBJECT_SCORE = 0.5
 _MOST_OBJECTS = 10
 
 _MARGIN, _COLUMN_GAP, _HEADING = 16, 30, 44
 _SMALLEST_IMAGE, _LARGEST_IMAGE = 240, 400
 _ROW, _NODE_HEIGHT, _TAG_HEIGHT = 36, 22, 14
+_FAINT = "#5c6169"
 # Dark enough for white text, and none of them near the orange of a changed predicate.
 _COLOURS = (
     *("#1f6fc5", "#1b8a4b", "#8e44ad", "#c2185b", "#00838f"),
@@ -31,25 +31,29 @@ _COLOURS = (
 )
 
 
-def draw_graph(image: ImageLike, graph: SceneGraph, path: Path | str, top: int | None = None) -> None:
+def draw_graph(
+    image: ImageLike,
+    graph: SceneGraph,
+    path: Path | str,
+    top: int | None = None,
+    min_score: float | None = None,
+) -> None:
     """Draw `graph` beside its `image` into `path`, whose suffix gives the format.
 
-    With a generator the same pairs are drawn twice, and the predicates that it changed are orange.
+    Nothing below `min_score` is drawn. If a generator changed a predicate, the same pairs are drawn twice,
+    and its changes are orange.
     """
     image = rgb_image(image)
-    relations = relations_to_draw(graph, top)
-    colours = dict(zip(_objects_to_draw(graph, relations), cycle(_COLOURS), strict=False))
+    min_score = graph.default_min_score if min_score is None else min_score
+    relations = relations_to_draw(graph, top, min_score)
+    colours = dict(zip(_objects_to_draw(graph, relations, min_score), cycle(_COLOURS), strict=False))
     names = {row: shortened(graph.object_name(row)) for row in colours}
-    before = [shortened(graph.predicates[relation.uncorrected_predicate]) for relation in relations]
-    after = [shortened(graph.predicates[relation.predicate]) for relation in relations]
-    changed = [relation.predicate != relation.uncorrected_predicate for relation in relations]
-    model = shortened(graph.model)
-    panels = [_Panel("Before" if graph.method else "Scene graph", model, before, [False] * len(before))]
-    if graph.method:
-        panels.append(_Panel("After", f"{model} + {graph.method}, {sum(changed)} changed", after, changed))
+    panels = _panels(graph, relations)
+    when_empty = f"No relation reaches {min_score:g}" if len(graph.pairs) else graph.headline().capitalize()
+    texts = [text for panel in panels for text in (panel.subtitle, *panel.predicates)]
 
-    with plain_text([model, *names.values(), *before, *after]):
-        diagram = _Diagram(relations, names, colours, panels)
+    with plain_text([*names.values(), *texts]):
+        diagram = _Diagram(relations, names, colours, panels, when_empty)
         diagram_height = _HEADING + _ROW * max(len(relations), 1)
         side = min(max(*image.size, diagram_height, _SMALLEST_IMAGE), _LARGEST_IMAGE)
         scale = side / max(image.size)
@@ -67,24 +71,24 @@ def draw_graph(image: ImageLike, graph: SceneGraph, path: Path | str, top: int |
         save(figure, Path(path))
 
 
-def relations_to_draw(graph: SceneGraph, top: int | None = None) -> list[Relation]:
-    """Those of the `top` relations that the model believes in, with each subject's together.
-
-    Most pairs are unrelated, and a ranking names a predicate for them all the same.
-    """
-    relations = graph.relations(top)
-    floor = _WEAKEST_SHARE * max((relation.uncorrected_score for relation in relations), default=0)
-    relations = [relation for relation in relations if relation.uncorrected_score >= floor][:MOST_RELATIONS]
+def relations_to_draw(
+    graph: SceneGraph, top: int | None = None, min_score: float | None = None
+) -> list[Relation]:
+    """The best confident relations, with each subject's together. "Near" both ways is drawn once."""
+    distinct: dict[tuple[frozenset[int], int], Relation] = {}
+    for relation in graph.confident_relations(top, min_score):
+        distinct.setdefault((frozenset((relation.subject, relation.object)), relation.predicate), relation)
+    relations = list(distinct.values())[:MOST_RELATIONS]
     subjects = [relation.subject for relation in relations]
     return sorted(relations, key=lambda relation: subjects.index(relation.subject))
 
 
-def _objects_to_draw(graph: SceneGraph, relations: list[Relation]) -> list[int]:
+def _objects_to_draw(graph: SceneGraph, relations: list[Relation], min_score: float) -> list[int]:
     related = dict.fromkeys(row for relation in relations for row in (relation.subject, relation.object))
     others = [
         row
         for row, score in enumerate(graph.object_scores)
-        if score >= _SURE_OBJECT_SCORE and row not in related
+        if score >= max(_SURE_OBJECT_SCORE, min_score) and row not in related
     ]
     return [*related, *others[: max(0, _MOST_OBJECTS - len(related))]]
 
@@ -111,10 +115,11 @@ def _draw_boxes(
             axes.add_patch(
                 Rectangle((box.x0, box.y0), *box.size, fill=False, color=colour, linewidth=line_width)
             )
-        tag = _place_tag(box, _text_width(names[row], 9) + 8, tags, list(boxes.values()), image_width)
+        text = f"{names[row]}  {graph.object_scores[row]:.2f}"
+        tag = _place_tag(box, _text_width(text, 9) + 8, tags, list(boxes.values()), image_width)
         tags.append(tag)
         axes.add_patch(Rectangle((tag.x0, tag.y0), *tag.size, color=colours[row], linewidth=0, zorder=3))
-        axes.text(tag.x0 + 4, tag.y1 - 4, names[row], color="white", size=9, zorder=4)
+        axes.text(tag.x0 + 4, tag.y1 - 4, text, color="white", size=9, zorder=4)
 
 
 def _place_tag(box: Bbox, width: float, tags: list[Bbox], boxes: list[Bbox], image_width: float) -> Bbox:
@@ -141,29 +146,56 @@ class _Panel:
     title: str
     subtitle: str
     predicates: list[str]
+    scores: list[float]
     changed: list[bool]
+
+
+def _panels(graph: SceneGraph, relations: list[Relation]) -> list[_Panel]:
+    model, unmarked = shortened(graph.model), [False] * len(relations)
+    source = f"{model} + {graph.method}" if graph.method else model
+    after = (
+        [shortened(graph.predicates[each.predicate]) for each in relations],
+        [each.score for each in relations],
+    )
+    changed = [each.predicate != each.uncorrected_predicate for each in relations]
+    if not any(changed):
+        return [_Panel("Scene graph", source, *after, unmarked)]
+    before = [shortened(graph.predicates[each.uncorrected_predicate]) for each in relations]
+    return [
+        _Panel("Before", model, before, [each.uncorrected_score for each in relations], unmarked),
+        _Panel("After", f"{source}, {sum(changed)} changed", *after, changed),
+    ]
 
 
 class _Diagram:
     """A row for each relation: a subject's node, arrows that branch from it, and each object's node."""
 
     def __init__(
-        self, relations: list[Relation], names: dict[int, str], colours: dict[int, str], panels: list[_Panel]
+        self,
+        relations: list[Relation],
+        names: dict[int, str],
+        colours: dict[int, str],
+        panels: list[_Panel],
+        when_empty: str,
     ) -> None:
-        self.relations, self.names, self.colours = relations, names, colours
+        self.relations, self.names, self.colours, self.when_empty = relations, names, colours, when_empty
         self.subject_width = max((_text_width(names[each.subject]) for each in relations), default=0) + 16
         self.object_width = max((_text_width(names[each.object]) for each in relations), default=0) + 16
         predicates = (name for panel in panels for name in panel.predicates)
         arrow_width = max((_text_width(name, weight="bold") for name in predicates), default=60) + 34
         subtitles = (_text_width(panel.subtitle, 9) for panel in panels)
-        self.width = max(self.subject_width + arrow_width + self.object_width, *subtitles)
+        self.width = max(
+            self.subject_width + arrow_width + self.object_width,
+            *subtitles,
+            0 if relations else _text_width(when_empty),
+        )
 
     def draw(self, axes: Axes, panel: _Panel, left: float) -> None:
         axes.text(left, _MARGIN + 12, panel.title, color=INK, size=13, weight="bold")
-        axes.text(left, _MARGIN + 27, panel.subtitle, color="#5c6169", size=9)
+        axes.text(left, _MARGIN + 27, panel.subtitle, color=_FAINT, size=9)
         axes.plot([left, left + self.width], [_MARGIN + 35] * 2, color="#d5d8dd", linewidth=0.8)
         if not self.relations:
-            axes.text(left, _MARGIN + _HEADING + 16, "No relation", color=GREY)
+            axes.text(left, _MARGIN + _HEADING + 16, self.when_empty, color=GREY)
         start = left + self.subject_width
         fork, end = start + 10, left + self.width - self.object_width
         subject_heights: dict[int, float] = {}
@@ -180,6 +212,14 @@ class _Diagram:
             axes.fill([end - 8, end - 1, end - 8], [y - 3.5, y, y + 3.5], color=colour, linewidth=0)
             look = {"color": CHANGED, "weight": "bold"} if is_changed else {"color": INK}
             axes.text((fork + end) / 2 - 3, y - 5, panel.predicates[position], look, ha="center")
+            axes.text(
+                (fork + end) / 2 - 3,
+                y + 11,
+                f"{panel.scores[position]:.2f}",
+                color=_FAINT,
+                size=8,
+                ha="center",
+            )
 
     def _draw_node(self, axes: Axes, row: int, x: float, y: float, width: float) -> None:
         corner, shape = (x, y - _NODE_HEIGHT / 2), "round,pad=0,rounding_size=6"

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+import networkx
+
 from sbg.console import progress
 from sbg.datasets.images import IMAGE_SUFFIXES, read_upright_image
 from sbg.errors import UserError
@@ -17,7 +19,7 @@ from sbg.predict.graph import SceneGraph
 from sbg.predict.pair_plot import draw_pair
 from sbg.predict.predictor import Predictor
 
-_GRAPH_SUFFIX, _PAIR_SUFFIX = ".graph.png", ".pair.png"
+_GRAPH_SUFFIX, _PAIR_SUFFIX, _GRAPHML_SUFFIX = ".graph.png", ".pair.png", ".graphml"
 # Images that cannot be read here. They are picked up to be named, not passed over in silence.
 _OTHER_SUFFIXES = frozenset({".avif", ".heic", ".heif", ".jxl"})
 
@@ -39,11 +41,17 @@ def predict_files(
     boxes: BoxesFile | None = None,
     top: int = 20,
     pair: tuple[int, int] | None = None,
+    min_score: float | None = None,
+    graphml: bool = False,
 ) -> Iterator[Outcome]:
     """Write `<stem>.json` and `<stem>.graph.png` into `out` for each image of `paths`, files or folders.
 
     An image that fails does not stop the rest. A file in `out` is replaced only if it came from the
     same image; otherwise the stem gets a number.
+
+    Args:
+        min_score: of what is drawn, and of what goes into `<stem>.graphml` if `graphml` asks for that.
+            Default: each graph's `default_min_score`.
     """
     out = Path(out)
     images = list_images(map(Path, [paths] if isinstance(paths, Path | str) else paths))
@@ -55,9 +63,8 @@ def predict_files(
             image = read_upright_image(path)
             if boxes:
                 key = boxes.key_of(path)
-                graph = predictor.graph(
-                    image, boxes.boxes(key, image.size), labels.get(key), box_format="xyxy"
-                )
+                corners, scores = boxes.boxes(key, image.size), boxes.entries[key].scores
+                graph = predictor.graph(image, corners, labels.get(key), scores=scores, box_format="xyxy")
             else:
                 graph = predictor.graph(image)
         except UserError as error:
@@ -69,7 +76,11 @@ def predict_files(
         contents = {"picture": origin, "width": image.width, "height": image.height} | graph.as_json(top)
         with replacing(written[0]) as scratch:
             scratch.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
-        draw_graph(image, graph, written[1], top)
+        draw_graph(image, graph, written[1], top, min_score)
+        if graphml:
+            written.append(out / f"{stem}{_GRAPHML_SUFFIX}")
+            with replacing(written[-1]) as scratch:
+                networkx.write_graphml(graph.as_networkx(top, min_score), scratch, named_key_ids=True)
         problem = None
         if pair:
             try:
@@ -111,7 +122,7 @@ def _is_free(path: Path, origin: str) -> bool:
     try:
         contents = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return True
+        return not path.with_suffix(_GRAPHML_SUFFIX).exists()
     except ValueError:
         return False
     return isinstance(contents, dict) and contents.get("picture") == origin

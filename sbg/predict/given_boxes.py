@@ -1,4 +1,4 @@
-"""The `--boxes` file: a user's own boxes for each image, with or without labels."""
+"""The `--boxes` file: a user's own boxes for each image, with or without labels and scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +36,15 @@ def checked_boxes(boxes: NDArray, size: tuple[int, int], box_format: BoxFormat |
     return corners
 
 
+def checked_scores(scores: NDArray, count: int | None) -> NDArray[np.float32]:
+    """(`count`,) scores of as many boxes, once they are seen to lie from 0 to 1."""
+    if scores.shape != (count,):
+        raise UserError(f"there are {count or 0} boxes but {scores.size} scores; give each box one")
+    if scores.dtype.kind not in "iuf" or not ((scores >= 0) & (scores <= 1)).all():
+        raise UserError("a box's score is not a number from 0 to 1; give probabilities, or no scores")
+    return scores.astype(np.float32)
+
+
 def checked_labels(
     owner: str, labels: Sequence[int | str], classes: tuple[str, ...], first_class: int
 ) -> list[int]:
@@ -62,6 +71,7 @@ def _classes_by_label(classes: tuple[str, ...], first_class: int) -> dict[int | 
 class _Entry:
     boxes: list[Box]
     labels: list[StrictInt | Name] | None = None
+    scores: list[float] | None = None
     width: Side | None = None
     height: Side | None = None
 
@@ -90,6 +100,11 @@ class BoxesFile:
                     f"{path}: {name!r} has {len(entry.boxes)} boxes but {len(entry.labels)} labels; "
                     "give each box one, or leave `labels` out"
                 )
+            if entry.scores is not None:
+                try:
+                    checked_scores(np.array(entry.scores), len(entry.boxes))
+                except UserError as error:
+                    raise UserError(f"{path}: {name!r}: {error}") from None
             for row, (x1, y1, x2, y2) in enumerate(
                 to_corners(np.reshape(entry.boxes, (-1, 4)), box_format or "xyxy", (1, 1))
             ):

@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import networkx
 import numpy as np
 from numpy.typing import NDArray
+
+# Annotators name few of the true relations, so scores are low. But beside a sure one, a weak one is junk.
+_LEAST_SCORE, _WEAKEST_SHARE = 0.01, 0.2
+_CORNERS = ("x1", "y1", "x2", "y2")
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,9 @@ class SceneGraph:
         pairs: (n, 2) subject and object.
         uncorrected: (n, P) the model's probabilities, column 0 for predicate 1.
         corrected: (n, P) the generator's scores, or `uncorrected` if there is no generator.
-        method: the generator's name in tables; None without one.
+        method, strength: the generator's name in tables, and how far it was applied; None without one.
+        detector: the hub detector that found the objects, if one did.
+        unmatched: the labels of what it found beside them, which are no class of the model.
     """
 
     classes: tuple[str, ...]
@@ -47,6 +54,9 @@ class SceneGraph:
     corrected: NDArray[np.float32]
     model: str
     method: str | None = None
+    strength: float | None = None
+    detector: str | None = None
+    unmatched: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         source = self.model + (f" + {self.method}" if self.method else "")
@@ -54,9 +64,14 @@ class SceneGraph:
         return f"<SceneGraph by {source}: {best}{self.headline()}>"
 
     def relations(self, top: int | None = None) -> list[Relation]:
-        """The `top` pairs, best first, each with one predicate. Ties keep the order of `pairs`."""
+        """The `top` pairs, best first, each with one predicate. Ties keep the order of `pairs`.
+
+        A generator only shares out the probability that the model gave a pair's predicates. Its own scores
+        would lift an unrelated pair with a rare predicate over the sure ones.
+        """
         confidence = self.object_scores[self.pairs].prod(axis=1)
-        scores = confidence * self.corrected.max(axis=1)
+        totals = self.corrected.sum(axis=1).clip(min=np.finfo(np.float32).tiny)
+        scores = confidence * self.corrected.max(axis=1) * (self.uncorrected.sum(axis=1) / totals)
         return [
             Relation(
                 subject=int(self.pairs[row, 0]),
@@ -69,19 +84,31 @@ class SceneGraph:
             for row in np.argsort(-scores, kind="stable")[:top]
         ]
 
+    @property
+    def default_min_score(self) -> float:
+        """A fifth of the best relation's score, and at least 0.01."""
+        return max([_LEAST_SCORE, *(_WEAKEST_SHARE * best.score for best in self.relations(1))])
+
+    def confident_relations(self, top: int | None = None, min_score: float | None = None) -> list[Relation]:
+        """Those of the `top` that reach `min_score`. A ranking names a predicate for unrelated pairs too."""
+        min_score = self.default_min_score if min_score is None else min_score
+        return [relation for relation in self.relations(top) if relation.score >= min_score]
+
     def object_name(self, row: int) -> str:
         """What drawings call an object: its class and its row."""
         return f"{self.classes[self.labels[row]]} #{row}"
 
-    def headline(self) -> str:
-        """The best relation in words."""
+    def headline(self, min_score: float | None = 0) -> str:
+        """The best relation in words, or that none reaches `min_score`."""
+        objects = {0: "no object", 1: "one object"}.get(len(self.boxes), f"{len(self.boxes)} objects")
         if not len(self.pairs):
-            return (
-                "one object, no relation"
-                if len(self.boxes) == 1
-                else f"{len(self.boxes)} objects, no relation"
-            )
+            return f"{objects}, no relation" if len(self.boxes) else f"{objects} found"
         (best,) = self.relations(1)
+        min_score = self.default_min_score if min_score is None else min_score
+        if best.score < min_score:
+            return (
+                f"{objects}, and no relation reaches the score {min_score:g}; the best has {best.score:.2g}"
+            )
         subject, target = self.object_name(best.subject), self.object_name(best.object)
         return f"{subject} -[{self.predicates[best.predicate]}]-> {target}"
 
@@ -103,12 +130,39 @@ class SceneGraph:
             if self.method:
                 entry["uncorrected"] = verdict(relation.uncorrected_predicate, relation.uncorrected_score)
             relations.append(entry)
+        origin = {
+            "strength": self.strength,
+            "detector": self.detector,
+            "unmatched": list(self.unmatched) or None,
+        }
         return {
             "model": self.model,
             "method": self.method or "none",
+            **{name: value for name, value in origin.items() if value is not None},
             "objects": objects,
             "relations": relations,
         }
+
+    def as_networkx(self, top: int | None = None, min_score: float | None = None) -> networkx.DiGraph:
+        """The objects and the `top` relations that reach `min_score`. Nodes are rows of the objects."""
+        min_score = self.default_min_score if min_score is None else min_score
+        graph = networkx.DiGraph(model=self.model, method=self.method or "none")
+        for row in np.flatnonzero(self.object_scores >= min_score).tolist():
+            corners = {
+                name: round(side, 3) for name, side in zip(_CORNERS, self.boxes[row].tolist(), strict=True)
+            }
+            graph.add_node(
+                row, label=self.classes[self.labels[row]], score=_rounded(self.object_scores[row]), **corners
+            )
+        for relation in self.confident_relations(top, min_score):
+            graph.add_edge(
+                relation.subject,
+                relation.object,
+                label=self.predicates[relation.predicate],
+                score=_rounded(relation.score),
+                uncorrected=self.predicates[relation.uncorrected_predicate],
+            )
+        return graph
 
 
 def _rounded(score: float) -> float:

@@ -1,18 +1,30 @@
-"""Which model and which generator `sbg predict` uses."""
+"""Which model, detector and generator `sbg predict` uses."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from sbg import starter
 from sbg.cache_schema import Cache
+from sbg.corrections import fitting_splits
+from sbg.corrections.changes import count_changes, strongest_gain
 from sbg.datasets import load_dataset
 from sbg.errors import UserError
 from sbg.models import SceneGraphModel, load_model, load_weights
 from sbg.models.checkpoint.config import read_config
+from sbg.models.detectors.class_matching import read_synonyms
+from sbg.models.detectors.hub import DEFAULT_DETECTOR
+from sbg.models.detectors.matched import MatchedDetector
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.predictor import Predictor
 from sbg.project import Project, require_current
 from sbg.project.generators import require_configured
-from sbg.settings import ModelSettings, Settings, Task, load_settings
+from sbg.settings import DetectorSettings, ModelSettings, Settings, Task, load_settings
 from sbg.train_bgan import Generator, load_generator, load_generators
+
+_STARTER_REMARK = (
+    "This is the starter model. It reads only labels and boxes, and has met GQA-200's test images, so do not "
+    "benchmark it there."
+)
 
 
 def load_predictor(
@@ -25,57 +37,116 @@ def load_predictor(
     boxes: BoxesFile | None = None,
     generator: Path | str | None = None,
     corrected: bool = True,
+    strength: float | None = None,
+    detector: Path | str | None = None,
+    synonyms: Mapping[str, str] | Path | str | None = None,
+    detector_score: float | None = None,
 ) -> Predictor:
-    """The model of `settings`, or of `checkpoint`, with its generator.
+    """The model of `settings`, or of `checkpoint`, with its generator. Without either, the starter model.
 
     Args:
         settings: or the path of their file.
-        checkpoint: sbg's own .safetensors weights, or a Scene-Graph-Benchmark checkpoint.
+        checkpoint: sbg's own .safetensors weights, a Scene-Graph-Benchmark checkpoint, or "starter".
         boxes: what will be given, which decides the task of a checkpoint that states none.
-        generator: a generator's file. By default, the one trained in the cache of `settings`, if any.
+        generator: a generator's file. By default, the one trained in the cache of `settings`, if validation
+            showed a gain.
         corrected: False leaves the generator out.
+        strength: of the generator. By default, the greatest at which validation showed a gain.
+        detector: a hub name or a folder. It finds the objects of an image that comes without boxes.
+        synonyms: from that detector's labels to the model's classes, or a JSON file of them.
+        detector_score: the least score of an object that it passes on.
     """
     settings = load_settings(settings) if isinstance(settings, Path | str) else settings or Settings()
-    project_settings = settings
+    if _is_starter_meant(settings, checkpoint):
+        checkpoint = starter.MODEL
     checkpoint, model_config, dictionary, generator = (
         Path(path) if path else None for path in (checkpoint, model_config, dictionary, generator)
     )
     for path in (checkpoint, generator):
         if path and not path.is_file():
             raise UserError(f"{path}: no such file; check the path")
+    if not corrected and strength is not None:
+        raise UserError("--strength is the generator's; leave it out, or --no-generator")
     named = load_generator(generator) if generator else None
+    given_task = "predcls" if detector else _task_of(boxes)
+    model, task = _load_model(settings, checkpoint, model_config, dictionary, task, given_task, named)
 
+    remarks, cache = [], None
+    wanted = settings.detector if checkpoint is None and settings.has_hub_detector else DetectorSettings()
+    if checkpoint and starter.is_starter(checkpoint):
+        model.name, wanted = starter.NAME, DetectorSettings(name=DEFAULT_DETECTOR)
+        remarks.append(_STARTER_REMARK)
+        own: Generator | None = load_generator(starter.GENERATOR)
+    else:
+        cache = Cache.find(settings.cache) if corrected and not named else None
+        own = cache and _cached_generator(cache, settings, model, checkpoint is None)
+    chosen = (named or own) if corrected else None
+    if chosen:
+        try:
+            chosen.check_model(model.classes, model.predicates, model.fingerprint)
+        except UserError as error:
+            raise UserError(
+                f"{generator or settings.cache}: {error}, or predict with --no-generator"
+            ) from None
+        if strength is None:
+            chosen, remark = _for_reading(chosen, cache, is_named=named is not None)
+            remarks += remark
+        else:
+            chosen = chosen.with_strength(strength)
+    elif strength is not None:
+        raise UserError("--strength needs a generator; run `sbg train-bgan`, or name one with --generator")
+
+    matched = _load_detector(
+        wanted if boxes is None else DetectorSettings(), model, detector, synonyms, detector_score
+    )
+    if matched and detector:
+        remarks += matched.describe_unmatched()
+    return Predictor(model, chosen, takes_labels=task != "sgcls", detector=matched, remarks=remarks)
+
+
+def _is_starter_meant(settings: Settings, checkpoint: Path | str | None) -> bool:
+    """By its name, or where there is no trace of a project."""
+    if checkpoint:
+        return str(checkpoint) == starter.NAME and not Path(checkpoint).is_file()
+    is_default = settings.path is None and settings.model_dump() == Settings().model_dump()
+    return is_default and not settings.model.weights.exists()
+
+
+def _load_model(
+    settings: Settings,
+    checkpoint: Path | None,
+    model_config: Path | None,
+    dictionary: Path | None,
+    task: Task | None,
+    given_task: Task,
+    generator: Generator | None,
+) -> tuple[SceneGraphModel, Task | None]:
+    """The model and the task that it is to do. `given_task` is the one that its input would suit."""
     is_foreign = checkpoint.suffix != ".safetensors" if checkpoint else settings.model.checkpoint is not None
     if is_foreign:
         if checkpoint and checkpoint.resolve() != (settings.model.checkpoint or Path()).resolve():
-            task = task or read_config(checkpoint, model_config).task or _task_of(boxes)
+            task = task or read_config(checkpoint, model_config).task or given_task
             settings = Settings(cache=settings.cache, model=ModelSettings(checkpoint=checkpoint))
         settings = settings.override(
             "model", checkpoint_config=model_config, dictionary=dictionary, task=task
         )
-        model = _load_checkpoint(settings, named)
-        task = model.task
-    elif unused := model_config or dictionary:
+        model = _load_checkpoint(settings, generator)
+        return model, model.task
+    if unused := model_config or dictionary:
         raise UserError(
             f"{unused}: sbg's own weights hold their config and names; "
             "leave it out, or name a Scene-Graph-Benchmark file with --checkpoint"
         )
-    elif checkpoint:
-        model = load_weights(checkpoint)
-    elif settings.model.weights.is_file():
-        if settings.data:
-            require_current(Project(settings), "model")
-        model = load_model(settings)
-    else:
+    if checkpoint:
+        return load_weights(checkpoint), task
+    if not settings.model.weights.is_file():
         raise UserError(
-            f"{settings.model.weights}: no such file; run `sbg train-sgg`, or name a model with --checkpoint"
+            f"{settings.model.weights}: no such file; run `sbg train-sgg`, or name a model with "
+            f"--checkpoint, such as `{starter.NAME}`"
         )
-
-    chosen = (named or _cached_generator(project_settings, model, checkpoint is None)) if corrected else None
-    try:
-        return Predictor(model, chosen, takes_labels=task != "sgcls")
-    except UserError as error:
-        raise UserError(f"{generator or settings.cache}: {error}, or predict with --no-generator") from None
+    if settings.data:
+        require_current(Project(settings), "model")
+    return load_model(settings), task
 
 
 def _task_of(boxes: BoxesFile | None) -> Task:
@@ -97,12 +168,50 @@ def _load_checkpoint(settings: Settings, generator: Generator | None) -> SceneGr
     return model
 
 
-def _cached_generator(settings: Settings, model: SceneGraphModel, is_caches_model: bool) -> Generator | None:
+def _load_detector(
+    default: DetectorSettings,
+    model: SceneGraphModel,
+    name: Path | str | None,
+    synonyms: Mapping[str, str] | Path | str | None,
+    min_score: float | None,
+) -> MatchedDetector | None:
+    """The detector `name`, or else that of `default` if there is one."""
+    own = read_synonyms(synonyms) if isinstance(synonyms, Path | str) else synonyms
+    if name:
+        return MatchedDetector(name, model.classes, own, min_score)
+    if default.name or default.weights:
+        options = {
+            "synonyms": {**(default.synonyms or {}), **(own or {})},
+            "min_score": default.min_score if min_score is None else min_score,
+        }
+        return MatchedDetector.from_settings(default.model_copy(update=options), model.classes)
+    if own is not None or min_score is not None:
+        raise UserError("--synonyms and --detector-score are a hub detector's; name one with --detector")
+    return None
+
+
+def _cached_generator(
+    cache: Cache, settings: Settings, model: SceneGraphModel, is_caches_model: bool
+) -> Generator | None:
     """A model that the user named instead of the project's gets the cache's generator only if it fits."""
-    cache = Cache.find(settings.cache)
-    if cache is None or not (is_caches_model or cache.header.fingerprints.get("model") == model.fingerprint):
+    if not (is_caches_model or cache.header.fingerprints.get("model") == model.fingerprint):
         return None
     generators = sorted(
         load_generators(cache), key=lambda each: (each.method != settings.bgan.method, each.seed)
     )
     return require_configured(generators[0], settings) if generators else None
+
+
+def _for_reading(
+    generator: Generator, cache: Cache | None, is_named: bool
+) -> tuple[Generator | None, list[str]]:
+    """`generator` at the greatest strength that was a gain on val, and what its user should know of that."""
+    changes = generator.changes
+    if not changes and cache and (val := fitting_splits(cache)[1]):  # It is from an earlier release.
+        changes = count_changes(generator, val)
+    if gain := strongest_gain(changes):
+        return generator.with_strength(gain.strength), []
+    cause = f"on validation, {changes[-1]}" if changes else "it has no record of a validation"
+    if is_named:
+        return generator, [f"{generator.method} is applied because you named it, though {cause}."]
+    return None, [f"{generator.method} is left out: {cause}. --strength applies it all the same."]

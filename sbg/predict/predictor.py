@@ -11,9 +11,10 @@ from sbg.cache_schema.record import as_numpy
 from sbg.devices import pick_device
 from sbg.errors import UserError
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
+from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.scoring import no_features, score_in_chunks
 from sbg.pairs import Layout, Pairs
-from sbg.predict.given_boxes import checked_boxes, checked_labels
+from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores
 from sbg.predict.graph import SceneGraph
 from sbg.predict.images import ImageLike, rgb_image
 from sbg.train_bgan import Generator
@@ -27,38 +28,45 @@ class Predictor:
     Attributes:
         generator: trained from a cache of `model`, or None for the model's own graph.
         takes_labels: False if given boxes are classified even when they come with labels.
+        detector: finds the objects of an image that comes without boxes, in place of the model's own.
+        remarks: what its user should know of how it was put together.
     """
 
     def __init__(
-        self, model: SceneGraphModel, generator: Generator | None = None, takes_labels: bool = True
+        self,
+        model: SceneGraphModel,
+        generator: Generator | None = None,
+        takes_labels: bool = True,
+        detector: MatchedDetector | None = None,
+        remarks: Sequence[str] = (),
     ) -> None:
         if generator is not None:
             generator.check_model(model.classes, model.predicates, model.fingerprint)
         device = pick_device()
         self.model = model.to(device)
         self.generator = None if generator is None else generator.to(device)
-        self.takes_labels = takes_labels
+        self.takes_labels, self.detector, self.remarks = takes_labels, detector, list(remarks)
 
     def __repr__(self) -> str:
         model = self.model
         correction = "" if self.generator is None else f" + {self.generator.method}"
+        task = f"behind {self.detector.name}" if self.detector else f"for {model.task}"
         return (
-            f"<Predictor: {model.name}{correction} for {model.task}, {len(model.classes) - 1:,} classes, "
+            f"<Predictor: {model.name}{correction} {task}, {len(model.classes) - 1:,} classes, "
             f"{len(model.predicates) - 1:,} predicates, on {model.device}>"
         )
 
     def check_inputs(self, has_boxes: bool, has_labels: bool) -> None:
         """Refuse to start if the model needs boxes or labels that will not come."""
+        if self.detector and not has_boxes:
+            return
+        fix = "give them with --boxes FILE, find them with --detector NAME, or use a model trained for sgdet"
         if self.model.task == "predcls" and not (has_labels and self.takes_labels):
             raise UserError(
-                "the model was trained for predcls, so it needs each image's boxes and labels; "
-                "give them with --boxes FILE, or use a model trained for sgdet"
+                f"the model was trained for predcls, so it needs each image's boxes and labels; {fix}"
             )
         if not has_boxes and self.model.detector.num_classes is None:
-            raise UserError(
-                "the model has no detector, so it needs each image's boxes; "
-                "give them with --boxes FILE, or use a model trained for sgdet"
-            )
+            raise UserError(f"the model has no detector, so it needs each image's boxes; {fix}")
 
     @torch.no_grad()
     def graph(
@@ -67,6 +75,7 @@ class Predictor:
         boxes: ArrayLike | None = None,
         labels: Labels | None = None,
         *,
+        scores: ArrayLike | None = None,
         box_format: BoxFormat | None = None,
         first_class: int = 1,
     ) -> SceneGraph:
@@ -77,21 +86,30 @@ class Predictor:
                 (H, W), (H, W, C) or (C, H, W), with integers from 0 to 255 or floats from 0 to 1.
             boxes: (N, 4) x1, y1, x2, y2 in the image's pixels, unless `box_format` says otherwise.
             labels: (N,) their classes, by name or by number from `first_class`.
+            scores: (N,) how sure their source is of them, from 0 to 1. They multiply the objects' scores.
         """
         model, device = self.model, self.model.device
         image = rgb_image(image)
-        corners = None if boxes is None else checked_boxes(as_numpy(boxes), image.size, box_format)
-        classes = None
+        corners = classes = confidence = count = None
+        unmatched: tuple[str, ...] = ()
+        if boxes is not None:
+            corners = torch.tensor(checked_boxes(as_numpy(boxes), image.size, box_format)).float()
+            count = len(corners)
         if labels is not None and self.takes_labels:
-            classes = self._checked_labels(labels, None if corners is None else len(corners), first_class)
+            classes = self._checked_labels(labels, count, first_class)
+        if scores is not None:
+            confidence = torch.from_numpy(checked_scores(as_numpy(scores), count))
+        if corners is None and self.detector:
+            found, unmatched = self.detector.detect(image)
+            corners, classes, confidence = (
+                found.boxes,
+                found.labels if self.takes_labels else None,
+                found.scores,
+            )
         preprocessed = model.detector.prepare(image, image.size)
         (maps,) = model.feature_maps([preprocessed])
-        objects = model.find_objects(
-            preprocessed,
-            maps,
-            None if corners is None else torch.tensor(corners, dtype=torch.float32, device=device),
-            classes,
-        )
+        given = (None if tensor is None else tensor.to(device) for tensor in (corners, classes, confidence))
+        objects = model.find_objects(preprocessed, maps, *given)
         pairs = model.candidate_pairs(objects).long()
         uncorrected, corrected = self._score(preprocessed, maps, objects, pairs)
         return SceneGraph(
@@ -104,7 +122,10 @@ class Predictor:
             uncorrected=uncorrected.cpu().numpy(),
             corrected=corrected.cpu().numpy(),
             model=model.name,
-            method=None if self.generator is None else self.generator.method,
+            method=self.generator.method if self.generator else None,
+            strength=self.generator.strength if self.generator else None,
+            detector=self.detector.name if self.detector and boxes is None else None,
+            unmatched=unmatched,
         )
 
     def _checked_labels(self, labels: Labels, count: int | None, first_class: int) -> Tensor:
@@ -113,7 +134,7 @@ class Predictor:
         # One by one, because an array of names and numbers would hold the numbers as text.
         plain = [as_numpy(label).item() for label in labels]
         classes = checked_labels("a box", plain, self.model.classes, first_class)
-        return torch.tensor(classes, dtype=torch.long, device=self.model.device)
+        return torch.tensor(classes, dtype=torch.long)
 
     def _score(
         self, preprocessed: PreprocessedImage, maps: list[Tensor], objects: Objects, pairs: Tensor

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from sbg import starter
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.images import is_among
 from sbg.console import note
@@ -123,6 +124,11 @@ def _outdated_model(project: Project) -> Iterator[Outdated]:
     if lineage is None:
         if path.exists():
             yield Outdated("model", str(path), "it is not a whole model from `sbg train-sgg`")
+    elif starter.is_starter(path) and (count := _count_test_images(project, lineage)):
+        raise UserError(
+            f"{path} is the starter model, which was trained on {count:,} images of the test split; "
+            "set model.weights to another file, and train a model of your own"
+        )
     elif change := project.change(lineage):
         yield Outdated("model", str(path), change)
     elif count := _count_test_images(project, lineage):

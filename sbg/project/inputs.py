@@ -4,7 +4,7 @@
 |---|---|
 | `classes`, `predicates` | the data set's names |
 | `<images> images`, `... annotations`, `... pictures` | ids, ground truth and image files |
-| an entry that names a file, such as `model.weights` | that file |
+| an entry that names a file, such as `model.weights` | that file, or the files of a folder |
 | `<split> split`, `<name> generator` | what the cache holds |
 
 `<images>` is a split, or `detector` for the training images with or without relations. A name that begins
@@ -164,8 +164,10 @@ class Project:
             path = self._file(name)
             if path is None or not self._is_here(path):
                 return None
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+            if path.is_dir():
+                files = (file for file in sorted(path.glob("[!.]*")) if file.is_file())
+                return digest([[file.name, _file_digest(file)] for file in files])
+            return _file_digest(path)
         if name.startswith("v1 "):
             return self._version_1_digest(*name.split()[1:])
         subject, _, kind = name.rpartition(" ")
@@ -261,6 +263,11 @@ class Project:
         return f"the image files of split {split} have changed" + (
             f", {new} among them" if known and new else ""
         )
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _listed(paths: Sequence[Path | None]) -> str:

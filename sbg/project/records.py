@@ -40,7 +40,7 @@ def model_lineage(project: Project, needs_plain: bool) -> Lineage:
     """Of a relation model that is trained now. Its detector's and plain model's images count as its own."""
     settings = project.settings
     model, detector = settings.model, settings.detector
-    has_detector = detector.kind != "none"
+    has_detector = detector.kind != "none" and not settings.has_hub_detector
     reads_pixels = has_detector and (model.task != "predcls" or (model.pixels and model.name != "frequency"))
     files = ["model.word_vectors", *(["detector.weights", "detector.config"] if has_detector else [])]
     files += ["train.plain_weights"] if needs_plain else []
@@ -79,6 +79,9 @@ def cache_lineage(project: Project, model_task: str, is_mixed: bool) -> Lineage:
     is_foreign = project.settings.model.checkpoint is not None
     entries = ["model.checkpoint", "model.effect", "extract.features", "extract.feature_width"]
     files = ["model.checkpoint", "model.checkpoint_config"] if is_foreign else ["model.weights"]
+    if project.settings.has_hub_detector:
+        entries += [f"detector.{name}" for name in ("name", "weights", "synonyms", "min_score")]
+        files.append("detector.weights")
     lineage = project.record(
         [*entries, *(["extract.mixed_precision"] if is_mixed else [])],
         [*_VOCABULARY, *_data("train", False), *files],

@@ -69,6 +69,7 @@ def train_detector(
     torch.manual_seed(seed)
     learner = _make_learner(settings, dataset, iterations, device)
     detector = learner.detector
+    detector.store_outputs(settings.frozen_outputs)
     note(f"Training on {len(scenes):,} images for {learner.iterations:,} iterations ({device}).")
     run = {
         "data": fingerprint(scenes),
@@ -116,7 +117,7 @@ def describe_detector(trained: TrainedDetector) -> str:
     lines = [f"COCO mAP on val: {scores.mean:.1f} (AP50 {scores.at_50:.1f})", f"Lowest AP: {listed}"]
     if (share := trained.relations_found) is not None:
         lines.append(
-            f"It finds both objects of {share:.1f}% of val's relations, so SGDet's recall will hardly pass that."
+            f"It finds both objects of {share:.1f}% of val's relations, which about bounds SGDet's recall."
         )
         if share < _LEAST_RELATIONS_FOUND:
             lines.append(
@@ -135,6 +136,8 @@ def _check_request(settings: Settings, path: Path, force: bool) -> None:
     kind = settings.detector.kind
     if settings.model.checkpoint is not None:
         raise UserError(f"{settings.model.checkpoint}: has its own detector; go on with `sbg extract`")
+    if settings.has_hub_detector:
+        raise UserError("a detector of transformers is used as it is; go on with `sbg train-sgg`")
     if kind not in ("torchvision", "detectron2"):
         raise UserError(
             f"detector kind {kind} cannot be trained; "
@@ -161,7 +164,7 @@ def _make_learner(
     iterations = iterations or recipe.iterations(len(scenes))
     if wanted.kind == "torchvision" and is_transformer(recipe.backbone):
         config = recipe.dense_config(scenes, num_classes, SIDES[settings.model.preset])
-        return dense_learner(config, recipe, iterations, device, scenes, settings.frozen_outputs)
+        return dense_learner(config, recipe, iterations, device, scenes)
     return library.preset_learner(recipe.detector_config(scenes, num_classes), recipe, iterations, device)
 
 

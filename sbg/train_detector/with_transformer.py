@@ -1,7 +1,6 @@
 """Training steps for the dense detector on a frozen vision transformer."""
 
 from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -21,12 +20,10 @@ def dense_learner(
     iterations: int,
     device: torch.device,
     scenes: Sequence[Scene],
-    store: Path,
 ) -> Learner:
     """The steps train the dense head. The classifier is then fitted to the boxes of the training `scenes`."""
     detector = DenseDetector(config).to(device)
     optimizer, scheduler = prepare_training(detector, recipe, iterations)
-    detector.store_outputs(store)
 
     def inputs(example: Example) -> tuple[list[Tensor], Tensor]:
         assert example.image.pixels is not None

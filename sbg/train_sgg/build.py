@@ -45,11 +45,13 @@ def build_model(settings: Settings, dataset: Dataset, counts: Counts) -> SceneGr
         frequency_keys=_frequency_keys(
             wanted, counts, is_required=counts_only or wanted.frequency_term is True
         ),
-        classifies=wanted.task != "predcls",
+        classifies=settings.training_task != "predcls",
         **entries,
     )
     name = wanted.label or default_name(wanted.name, settings.train.method)
-    model = SceneGraphModel(detector, config, wanted.task, dataset.classes, dataset.predicates, name)
+    model = SceneGraphModel(
+        detector, config, settings.training_task, dataset.classes, dataset.predicates, name
+    )
 
     if (term := model.relation.frequency) is not None:
         term.keys.copy_(torch.from_numpy(counts.keys))
@@ -63,7 +65,9 @@ def build_model(settings: Settings, dataset: Dataset, counts: Counts) -> SceneGr
 
 
 def _check_detector(settings: Settings, detector: Detector) -> None:
-    task = settings.model.task
+    task = settings.training_task
+    if task == "sgcls" and settings.has_hub_detector:
+        raise UserError('a hub detector cannot classify given boxes; set model.task to "sgdet"')
     if task != "predcls" and not detector.strides:
         raise UserError(
             f'{task} needs pixels, which detector kind `none` never reads; set model.task to "predcls", '

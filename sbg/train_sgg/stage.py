@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sbg import starter
 from sbg.cache_schema import Lineage
 from sbg.console import note, progress
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset
@@ -166,6 +167,10 @@ def _check_settings(settings: Settings) -> None:
     wanted = settings.model
     if wanted.checkpoint is not None:
         raise UserError(f"{wanted.checkpoint}: a checkpoint needs no training; go on with `sbg extract`")
+    if wanted.weights.resolve() == starter.MODEL.resolve():
+        raise UserError(
+            f"{wanted.weights}: the starter model is part of sbg; set model.weights to another file"
+        )
     if wanted.effect == "TDE":
         raise UserError("model.effect: TDE needs a checkpoint of the causal predictor; remove the entry")
     train = settings.train

@@ -8,7 +8,8 @@ from sbg import Cache
 from sbg.cache_schema import Part, make_record
 from sbg.cache_schema import writer as writer_module
 from sbg.corrections import BalancedRecipe, PaperRecipe, fitting_splits
-from sbg.corrections.trainer import ReplayedSteps, Trainer, foreground_rows, training_batches
+from sbg.corrections.splits import foreground_rows
+from sbg.corrections.trainer import ReplayedSteps, Trainer, training_batches
 from sbg.pairs import Pairs
 from tests.corrections.plain_algorithm import PlainAlgorithm, untrained
 from tests.toy_outputs import toy_image, write_toy_cache

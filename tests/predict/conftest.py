@@ -13,10 +13,10 @@ def sgcls_project(tmp_path_factory, sbg):
     """A briefly trained SGCls model and its generator. Of the data set, only `new.png` is left."""
     folder = tmp_path_factory.mktemp("predict")
     config = "--config", folder / "sbg.toml"
-    sbg("init", write_scenes(folder / "data", 60, 20, 1), "--backbone", "tiny", "--task", "sgcls", *config)
+    sbg("init", write_scenes(folder / "data", 60, 40, 1), "--backbone", "tiny", "--task", "sgcls", *config)
     sbg("train-sgg", "--iterations", 30, *config)
-    sbg("extract", "--split", "all", *config)
-    sbg("train-bgan", "--iterations", 30, *config)
+    sbg("extract", "--features", "backbone", *config)
+    assert "applies it at that strength" in sbg("train-bgan", "--iterations", 120, *config)
     (scene,) = load_dataset(load_settings(config[1]).data).splits["test"]
     shutil.copy(scene.image_path, folder / "new.png")
     (folder / "boxes.json").write_text(json.dumps({"new.png": {"boxes": scene.boxes.tolist()}}))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,7 +136,8 @@ def test_a_task_against_the_config_is_refused(tmp_path, refused):
     assert not (tmp_path / "out").exists()
 
 
-def test_no_model_at_all(refused):
+def test_a_project_without_a_model(refused):
+    Path("sbg.toml").write_text("version = 1\n")
     assert "--checkpoint" in refused("predict", "a.png", "--out", "out")
 
 

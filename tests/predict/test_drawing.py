@@ -48,6 +48,30 @@ def test_pairs_that_the_model_takes_for_unrelated_are_not_drawn():
     ]
 
 
+def test_the_least_score_is_the_users_or_follows_the_best():
+    assert [len(relations_to_draw(GRAPH, min_score=score)) for score in (0, 0.1, 0.5, 0.6)] == [2, 2, 1, 0]
+    assert len(relations_to_draw(replace(GRAPH, corrected=BEFORE), min_score=0)) == 3
+    assert GRAPH.default_min_score == pytest.approx(0.2 * 0.54)
+    doubted = replace(GRAPH, object_scores=np.full(3, 0.1, np.float32))
+    assert not relations_to_draw(doubted)
+    assert doubted.headline(None) == "3 objects, and no relation reaches the score 0.01; the best has 0.0054"
+
+
+def test_no_box_below_the_least_score_is_drawn(tmp_path):
+    def shown(scores):
+        graph = replace(GRAPH, object_scores=np.array(scores, np.float32))
+        draw_graph(Image.new("RGB", (100, 60)), graph, tmp_path / "a.png", min_score=0.8)
+        return (tmp_path / "a.png").read_bytes()
+
+    assert shown([0.9, 0.7, 0.6]) == shown([0.9, 0.1, 0.2]) != shown([0.9, 0.85, 0.2])
+
+
+def test_a_rare_predicates_weight_lifts_no_unrelated_pair():
+    lifted = replace(GRAPH, corrected=BEFORE * [1, 1000] * [[1], [50], [1]])
+    assert [(each.subject, each.object) for each in lifted.relations()] == [(0, 1), (2, 1), (1, 0)]
+    assert lifted.relations()[-1].score <= BEFORE[1].sum()
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", [r"$\broken{$", "_汽车 سيارة 🚗", "long " * 200])
 def test_names_stay_text(tmp_path, name):

@@ -8,6 +8,7 @@ import torch
 from PIL import ExifTags, Image
 
 from sbg.cache_schema import Cache
+from sbg.corrections.changes import Changes
 from sbg.errors import UserError
 from sbg.models import load_weights
 from sbg.models.weights import save_weights
@@ -58,7 +59,9 @@ def test_the_scores_are_those_that_eval_takes_from_the_cache():
     (generator,) = load_generators(cache)
     (part,) = cache.parts("test", features=generator.feature_arrays)
     with Image.open("new.png") as image:
-        graph = load_predictor(load_settings()).graph(image, read("boxes.json")["new.png"]["boxes"])
+        graph = load_predictor(load_settings(), strength=1).graph(
+            image, read("boxes.json")["new.png"]["boxes"]
+        )
     assert np.array_equal(graph.pairs, part.pairs)
     wanted = generator.score(Pairs.from_part(part, generator.header, torch.device("cpu")))
     np.testing.assert_allclose(graph.corrected, wanted, rtol=1e-2, atol=1e-5)
@@ -73,6 +76,40 @@ def test_the_weights_and_a_generator_file_are_enough(sbg):
     files = "--checkpoint", "model.safetensors", "--generator", "g.safetensors"
     sbg("predict", "new.png", "--out", "alone", "--boxes", "boxes.json", *files)
     assert read("alone/new.json") == read("project/new.json")
+
+
+def rewrite_changes(changes):
+    cache = Cache("cache.zarr")
+    (generator,) = load_generators(cache)
+    generator.changes = changes
+    cache.write_generator(cache.generator_names()[0], generator.to_bytes())
+    generator.save("g.safetensors")
+
+
+def test_a_generator_is_applied_as_far_as_validation_showed_a_gain(sbg, refused):
+    def applied(*options):
+        output = sbg("predict", "new.png", "--boxes", "boxes.json", *options)
+        return read("graphs/new.json").get("strength"), output
+
+    harm = Changes(1, 100, 60, 10, 40, 7)
+    rewrite_changes([Changes(0, 100, 20, 15, 1, 4), Changes(0.1, 100, 30, 20, 5, 5), harm])
+    assert applied()[0] == applied("--generator", "g.safetensors")[0] == 0.1
+    rewrite_changes([harm])
+    strength, output = applied()
+    assert (strength, read("graphs/new.json")["method"]) == (None, "none")
+    assert "sbg-balanced is left out" in output
+    assert "10 become right and 40 wrong" in output
+    assert applied("--strength", 0.5)[0] == 0.5
+    strength, output = applied("--generator", "g.safetensors")
+    assert strength == 1
+    assert "because you named it" in output
+    assert "--no-generator" in refused("predict", "new.png", "--strength", 1, "--no-generator")
+
+
+def test_a_generator_without_a_record_is_validated_on_the_spot():
+    before = load_predictor(load_settings()).generator.strength
+    rewrite_changes([])
+    assert load_predictor(load_settings()).generator.strength == before
 
 
 def test_a_generator_of_another_model_is_refused(sbg, refused):

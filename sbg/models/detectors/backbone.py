@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sbg.errors import UserError
 from sbg.models.detectors.base import Detector, PreprocessedImage, Size, Transform
-from sbg.models.detectors.frozen import OutputStore, has_bfloat16
+from sbg.models.detectors.frozen import OutputStore
 from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 
 TINY = "tiny"
@@ -121,7 +121,7 @@ class TransformerTrunk(nn.Module):
 
     def _compute(self, pixels: Tensor) -> list[Tensor]:
         """Channels last and in float16, as they are stored, so that the store changes no result."""
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16()):
+        with torch.no_grad():
             maps = self.network.forward_intermediates(
                 pixels, indices=self._blocks, norm=True, intermediates_only=True
             )

@@ -36,8 +36,10 @@ def build_detector(settings: Settings, classes: Sequence[str]) -> Detector:
     """
     kind, path = settings.detector.kind, settings.detector.weights
     needs_classes = settings.model.task != "predcls"
-    if kind == "none" or (kind == "torchvision" and path is None):
-        detector = _class_of("none" if kind == "none" else "backbone").from_settings(settings)
+    if kind == "none" or settings.has_hub_detector:
+        detector = _class_of("none").from_settings(settings)
+    elif kind == "torchvision" and path is None:
+        detector = _class_of("backbone").from_settings(settings)
     elif path is None:
         _class_of(kind)  # A missing library comes first, since `train-detector` needs it too.
         fix = "run `sbg train-detector`, or set" if kind == "detectron2" else "set"

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from sbg.datasets.records import Name, read_json
 
 # A detector's label, and the classes that may stand for it, the closest first. Labels are COCO's and VOC's.
 SYNONYMS = {
@@ -55,6 +58,11 @@ class ClassMatch:
 
     classes: tuple[int, ...]
     unmatched: tuple[str, ...]
+
+
+def read_synonyms(path: Path | str) -> dict[str, str]:
+    """A JSON object from a detector's labels to a model's classes."""
+    return read_json(Path(path), dict[Name, Name])
 
 
 def match_classes(

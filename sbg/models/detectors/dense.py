@@ -67,7 +67,7 @@ class DenseHead(nn.Module):
         nn.init.constant_(self.predict.bias[::5], _INITIAL_OBJECTNESS)
 
     def forward(self, maps: list[Tensor], extent: Tensor) -> tuple[Tensor, Tensor]:
-        """(patches · anchors,) logits and their boxes, of one image whose size is `extent`. All in patches."""
+        """(patches · anchors,) logits and their boxes, of an image of size `extent`. All in patches."""
         centres = patch_centres(maps[0])
         tokens = torch.cat([functional.layer_norm(m.permute(0, 2, 3, 1), m.shape[1:2]) for m in maps], dim=3)
         tokens = tokens * functional.dropout(

@@ -1,4 +1,4 @@
-"""Running a costly frozen network on a CPU: in bfloat16 where that is faster, and once for each image."""
+"""Running a costly frozen network once for each image, however many stages ask for it."""
 
 import shutil
 import zipfile
@@ -16,11 +16,6 @@ from sbg.files import replacing
 from sbg.weight_files import digest
 
 _MOST_BYTES = 4 * 1024**3
-
-
-def has_bfloat16() -> bool:
-    """Whether this processor computes in bfloat16 itself. Emulated, it is slower than float32."""
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 class OutputStore:
@@ -58,7 +53,7 @@ class OutputStore:
 
     @cached_property
     def _network_digest(self) -> str:
-        return digest([self._description, has_bfloat16()], self._network.state_dict())
+        return digest(self._description, self._network.state_dict())
 
     @cached_property
     def _room(self) -> int:

@@ -21,6 +21,8 @@ DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 # as "car" and "truck" do on one van, need nearly the same box.
 SAME_LABEL_IOU, ANY_LABEL_IOU = 0.6, 0.85
 MAX_DETECTIONS = 100
+# A softmax over the labels is surer of a wrong box than the sigmoids of later families are.
+_SOFTMAX_FAMILIES, _CONFIDENT_SOFTMAX_SCORE = ("detr", "table-transformer", "yolos"), 0.8
 # A longer strip is squeezed to this, because a processor would shrink its short side to nothing.
 _MAX_ASPECT_RATIO = 8
 
@@ -235,6 +237,8 @@ def _load(name: str, prompts: Sequence[str], local_files_only: bool) -> HubDetec
         names = network.config.id2label
         labels = [names.get(index, "N/A") for index in range(max(names) + 1)]
         detector = HubDetector(name, network, processor, labels)
+        if family in _SOFTMAX_FAMILIES:
+            detector.confident_score = _CONFIDENT_SOFTMAX_SCORE
     return detector.eval().requires_grad_(False)
 
 

@@ -56,7 +56,10 @@ def _yolos(names):
     config = hf.YolosConfig(
         image_size=[64, 64], num_detection_tokens=12, initializer_range=0.2, **_LAYERS, **names
     )
-    return hf.YolosForObjectDetection(config), hf.YolosImageProcessor(size=_SIZE)
+    network = hf.YolosForObjectDetection(config)
+    # Or all its boxes and labels would be one.
+    torch.nn.init.normal_(network.vit.embeddings.detection_tokens, std=10)
+    return network, hf.YolosImageProcessor(size=_SIZE)
 
 
 def _rt_detr(names):

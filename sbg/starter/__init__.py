@@ -1,0 +1,13 @@
+"""The relation model and generator that ship with sbg. `make starter` trains them; see docs/starter.md."""
+
+import filecmp
+from pathlib import Path
+
+NAME = "starter"
+MODEL = Path(__file__).with_name("model.safetensors")
+GENERATOR = Path(__file__).with_name("generator.safetensors")
+
+
+def is_starter(weights: Path) -> bool:
+    """Whether the file `weights` is the starter model or a copy of it."""
+    return filecmp.cmp(weights, MODEL, shallow=False)
