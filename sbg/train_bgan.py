@@ -12,7 +12,7 @@ from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.checks import fit_lineage, replaced_split
 from sbg.corrections import BalancedRecipe, Generator, PaperRecipe, Recipe, fitting_splits
 from sbg.corrections.base import check_name
-from sbg.corrections.changes import count_changes, strongest_gain
+from sbg.corrections.changes import best_for_reading, count_changes
 from sbg.errors import UserError
 
 __all__ = ["BalancedRecipe", "Generator", "PaperRecipe", "load_generator", "load_generators", "train_bgan"]
@@ -98,7 +98,7 @@ def describe_training(cache: Cache, generator: Generator) -> str:
         f"{generator.recipe.iterations:,} iterations, {parameters:,} parameters.",
         *generator.remarks,
     ]
-    if gain := strongest_gain(generator.changes):
+    if gain := best_for_reading(generator.changes):
         lines.append(f"On validation, {gain}. `sbg predict` applies it at that strength.")
     elif generator.changes:
         lines.append(

@@ -61,7 +61,7 @@ _SCORE = click.FloatRange(0, 1)
 )
 @click.option("--graphml", is_flag=True, help="Also write <stem>.graphml.")
 @click.option("--generator", type=FILE, help="A generator's file.  [default: the cache's sbg-balanced]")
-@click.option("--strength", type=float, help="Of the generator.  [default: the most that was a gain on val]")
+@click.option("--strength", type=float, help="Of the generator.  [default: the most that did no harm on val]")
 @click.option("--no-generator", is_flag=True, help="Give the model's own graph.")
 @click.option(
     "--pair", type=(int, int), metavar="SUBJECT OBJECT", help="Also plot this pair's scores and bias."

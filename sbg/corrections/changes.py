@@ -15,7 +15,7 @@ from sbg.corrections.base import Correction
 from sbg.corrections.splits import Split, foreground_rows
 from sbg.pairs import Pairs
 
-_STRENGTHS = (0.0, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_STRENGTHS = (0.0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _SMALLEST_GAIN = 5
 
 
@@ -46,9 +46,11 @@ class Changes(NamedTuple):
         )
 
 
-def strongest_gain(changes: Sequence[Changes]) -> Changes | None:
-    """Of those that are a gain, the one that names most rare predicates."""
-    return max((each for each in changes if each.is_gain), default=None)
+def best_for_reading(changes: Sequence[Changes]) -> Changes | None:
+    """None unless some strength is a gain. Then the greatest that makes more right than wrong."""
+    if not any(each.is_gain for each in changes):
+        return None
+    return max(each for each in changes if each.right > each.wrong)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from pathlib import Path
 from sbg import starter
 from sbg.cache_schema import Cache
 from sbg.corrections import fitting_splits
-from sbg.corrections.changes import count_changes, strongest_gain
+from sbg.corrections.changes import best_for_reading, count_changes
 from sbg.datasets import load_dataset
 from sbg.errors import UserError
 from sbg.models import SceneGraphModel, load_model, load_weights
@@ -51,7 +51,7 @@ def load_predictor(
         generator: a generator's file. By default, the one trained in the cache of `settings`, if validation
             showed a gain.
         corrected: False leaves the generator out.
-        strength: of the generator. By default, the greatest at which validation showed a gain.
+        strength: of the generator. By default, the greatest that was more often right than wrong on val.
         detector: a hub name or a folder. It finds the objects of an image that comes without boxes.
         synonyms: from that detector's labels to the model's classes, or a JSON file of them.
         detector_score: the least score of an object that it passes on.
@@ -205,11 +205,11 @@ def _cached_generator(
 def _for_reading(
     generator: Generator, cache: Cache | None, is_named: bool
 ) -> tuple[Generator | None, list[str]]:
-    """`generator` at the greatest strength that was a gain on val, and what its user should know of that."""
+    """`generator` at the strength that val found best for reading, and what its user should know of that."""
     changes = generator.changes
     if not changes and cache and (val := fitting_splits(cache)[1]):  # It is from an earlier release.
         changes = count_changes(generator, val)
-    if gain := strongest_gain(changes):
+    if gain := best_for_reading(changes):
         return generator.with_strength(gain.strength), []
     cause = f"on validation, {changes[-1]}" if changes else "it has no record of a validation"
     if is_named:

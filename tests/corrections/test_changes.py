@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sbg.corrections import Reweight, fitting_splits
-from sbg.corrections.changes import Changes, count_changes, strongest_gain
+from sbg.corrections.changes import Changes, best_for_reading, count_changes
 from sbg.pairs import Pairs
 from sbg.train_bgan import load_generator, resolve_recipe, train_generator
 
@@ -21,7 +21,7 @@ def test_the_counts_are_those_of_a_loop(toy_cache, tmp_path):
                 right += before != after == part.pair_labels[row]
                 wrong += after != before == part.pair_labels[row]
         assert changes[1:5] == (pairs, changed, right, wrong)
-    assert strongest_gain(generator.changes)
+    assert best_for_reading(generator.changes)
     generator.save(tmp_path / "g.safetensors")
     assert load_generator(tmp_path / "g.safetensors").changes == generator.changes
 
@@ -34,7 +34,7 @@ def test_weights_that_know_nothing_of_a_pair_are_no_gain(toy_cache):
     changes = count_changes(reweight, val)
     assert changes[0].changed == 0
     assert changes[-1].changed == changes[-1].pairs
-    assert strongest_gain(changes) is None
+    assert best_for_reading(changes) is None
 
 
 @pytest.mark.parametrize(
@@ -42,5 +42,6 @@ def test_weights_that_know_nothing_of_a_pair_are_no_gain(toy_cache):
     [(40, 20, 8, True), (40, 33, 8, False), (5, 0, 2, False), (20, 40, 8, False)],
 )
 def test_a_gain_is_beyond_chance(right, wrong, error, is_gain):
-    weak, strong = Changes(0, 100, 30, 20, 5, 5), Changes(0.5, 100, 80, right, wrong, error)
-    assert strongest_gain([weak, strong]) == (strong if is_gain else weak)
+    weak = Changes(0, 100, 80, right, wrong, error)
+    level, harmful = Changes(0.1, 100, 90, 41, 40, 9), Changes(1, 100, 95, 40, 50, 9)
+    assert best_for_reading([weak, level, harmful]) == (level if is_gain else None)
