@@ -91,7 +91,7 @@ class Pairs:
         """(pairs, P), column 0 for predicate 1. The background takes part in the softmax, and is left out."""
         if "_original" in vars(self) and "logits" not in vars(self):
             return self._original.probabilities.clone()
-        return self.activate(self.logits)
+        return self.activate(self.logits).contiguous()
 
     def activate(self, logits: Tensor) -> Tensor:
         """The (pairs, P) probabilities that the model would make of `logits`."""

@@ -9,8 +9,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import compress, pairwise
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ _LOWEST_LOG_PROBABILITY = -30.0
 _IMAGE_LOSS_WEIGHT = 0.2
 _STACKING_PRIOR_ROWS = 5.0
 _WORD_SCALE = 2.0
+_LARGEST_LOG_WEIGHT = 4
 _VALIDATION_BYTES = 128 << 20
 
 
@@ -44,7 +46,9 @@ class BalancedRecipe(Recipe):
 
     name: Literal["balanced"] = "balanced"
     alpha: NonNegativeFloat = 2.0
+    iterations: PositiveInt = 2000
     generator_rate: PositiveFloat = 6e-3
+    critic_steps: PositiveInt = 1
     weight_decay: NonNegativeFloat = 0.6
     passes: PositiveInt = 12
     members: PositiveInt = 3
@@ -183,7 +187,7 @@ class BalancedGenerator(Generator):
 
     def predict(self, inputs: Batch) -> Batch:
         sources, image_weights = self._sources(inputs)
-        stacked = (inputs["logits"] + sources @ self.stacking_weights).softmax(dim=1)
+        stacked = (inputs["logits"] + torch.tensordot(self.stacking_weights, sources, 1)).softmax(dim=1)
         return {"probabilities": stacked, "image_weights": image_weights[:, None] ** self.uses_image_weights}
 
     def correct(self, prediction: Batch) -> Tensor:
@@ -216,7 +220,8 @@ class BalancedGenerator(Generator):
         return np.resize(rng.permutation(rows), (max(1, rows // size), size))
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        log_probabilities, log_weights = self._members(batch)
+        outputs, log_weights = self.ensembles(*self._standardised(batch))
+        log_probabilities = (outputs + self.log_frequencies).log_softmax(dim=3)
         # Each member answers for itself, and without the model's logits: those are too good on training rows.
         labels = batch["labels"].expand(*log_probabilities.shape[:3])
         errors = -log_probabilities.gather(3, labels[..., None]).squeeze(3)
@@ -243,7 +248,8 @@ class BalancedGenerator(Generator):
 
         def loss() -> Tensor:
             solver.zero_grad()
-            value = functional.cross_entropy(start + sources @ weights, held_out["labels"], class_weights)
+            stacked = start + torch.tensordot(weights, sources, 1)
+            value = functional.cross_entropy(stacked, held_out["labels"], class_weights)
             value = value + _STACKING_PRIOR_ROWS / len(start) * weights.square().sum()
             value.backward()
             return value.detach()
@@ -277,20 +283,22 @@ class BalancedGenerator(Generator):
             f"On validation, training {change}{verdict} its starting point, `{start.method}`."
         )
 
-    def _members(self, inputs: Batch) -> tuple[Tensor, Tensor]:
-        """Each member's (ensembles, members, rows, columns) log-probabilities, and its log image weights."""
+    def _standardised(self, inputs: Batch) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The labels, geometry and features that the ensembles read."""
         geometry, features = (
             (inputs[name].float() - moments[0]) / moments[1] if name in inputs else None
             for name, moments in (("geometry", self.geometry_moments), ("features", self.feature_moments))
         )
-        outputs = self.ensembles(inputs.get("classes"), geometry, features)
-        return (outputs[..., :-1] + self.log_frequencies).log_softmax(dim=3), outputs[..., -1].clamp(-4, 4)
+        return inputs.get("classes"), geometry, features
 
     def _sources(self, inputs: Batch) -> tuple[Tensor, Tensor]:
-        """(rows, columns, sources) in the order of `stacking_weights`, and (rows,) image weights, about 1."""
-        (log_probabilities, log_weights), logits = self._members(inputs), inputs["logits"]
-        sources = [logits, self.log_frequencies.expand_as(logits), *log_probabilities.mean(dim=1).unbind()]
-        return torch.stack(sources, dim=2), log_weights.mean(dim=(0, 1)).exp()
+        """(sources, rows, columns) in the order of `stacking_weights`, and (rows,) image weights, about 1.
+
+        An ensemble's log-probabilities are not normalised, since a softmax follows.
+        """
+        (outputs, log_weights), logits = self.ensembles.means(*self._standardised(inputs)), inputs["logits"]
+        ensembles = (each + self.log_frequencies for each in outputs)
+        return torch.stack([logits, self.log_frequencies.expand_as(logits), *ensembles]), log_weights.exp()
 
 
 class Ensembles(nn.Module):
@@ -324,16 +332,17 @@ class Ensembles(nn.Module):
             self.words = nn.Buffer(functional.pad(shared_words(predicates) * _WORD_SCALE, (0, 1)))
             self.word_weight = nn.Parameter(torch.zeros(networks, width, len(self.words)))
 
-    def forward(self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None) -> Tensor:
-        """(ensembles, members, rows, P + 1) from (rows, 2) labels, `pair_geometry` and features.
+    def forward(
+        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """From (rows, 2) labels, `pair_geometry` and features.
 
-        The last output is the log image weight.
+        Returns:
+            Each member's (ensembles, members, rows, P) logits, and its log image weight for each row.
         """
         inputs = []
         if labels is not None:
-            for table, own in zip(self.embeddings, labels.unbind(dim=1), strict=False):
-                vectors = table(own) + self.embeddings[2](own) if self.is_shared else table(own)
-                inputs.append(vectors.unflatten(1, (-1, _EMBEDDING_WIDTH)).transpose(0, 1))
+            inputs += map(torch.index_select, self._label_vectors(), (1, 1), labels.unbind(dim=1))
             inputs.append(functional.gelu(self.geometry(geometry)))
         if features is not None:
             seen = functional.gelu(self.features(self._drop(features, self.dropout)))
@@ -341,12 +350,64 @@ class Ensembles(nn.Module):
         hidden = self._drop(torch.cat(inputs, dim=2), self.dropout * 2 / 3)
         for layer in self.hidden:
             hidden = self._drop(functional.gelu(layer(hidden)), self.dropout)
-        weight = self.output.weight + self.word_weight @ self.words if self.is_shared else self.output.weight
-        return torch.baddbmm(self.output.bias, hidden, weight).unflatten(0, (self.count, self.members))
+        outputs = torch.baddbmm(self.output.bias, hidden, self._output_weight())
+        outputs = outputs.unflatten(0, (self.count, self.members))
+        return outputs[..., :-1], outputs[..., -1].clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT)
+
+    def means(
+        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        """`forward` without dropout: each ensemble's mean logits, and the mean of all log image weights.
+
+        It takes half the time. What a label adds to the first layer is worked out for each class rather than
+        for each pair, and one network's activations at a time stay in the processor's cache.
+        """
+        first, *further = list[Any](self.hidden)
+        weights, output_weight = first.weight.split(_EMBEDDING_WIDTH, dim=1), self._output_weight()
+        if labels is not None:
+            subjects, objects = self._label_vectors()
+            by_class = torch.cat([subjects @ weights[0] + first.bias, objects @ weights[1]], dim=1)
+            rows = torch.stack([labels[:, 0], labels[:, 1] + subjects.shape[1]], dim=1)
+        outputs = []
+        for network in range(self.count * self.members):
+            hidden = first.bias[network]
+            if labels is not None:
+                hidden = functional.embedding_bag(rows, by_class[network], mode="sum")
+                hidden.addmm_(functional.gelu(self.geometry.one(network, geometry)), weights[2][network])
+            if features is not None and (member := network - (self.count - 1) * self.members) >= 0:
+                hidden = hidden.addmm(
+                    functional.gelu(self.features.one(member, features)), weights[-1][network]
+                )
+            for layer in further:
+                hidden = layer.one(network, functional.gelu(hidden))
+            outputs.append(self.output.bias[network].addmm(functional.gelu(hidden), output_weight[network]))
+        log_weights = torch.stack([each[:, -1] for each in outputs])
+        totals = (
+            reduce(torch.add, outputs[start:][: self.members])
+            for start in range(0, len(outputs), self.members)
+        )
+        return (
+            [total[:, :-1] / self.members for total in totals],
+            log_weights.clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT).mean(dim=0),
+        )
+
+    def _label_vectors(self) -> list[Tensor]:
+        """(networks, classes, width) of subjects, and of objects."""
+        tables = list(self.embeddings.parameters())
+        vectors = (table + tables[2] if self.is_shared else table for table in tables[:2])
+        return [each.unflatten(1, (-1, _EMBEDDING_WIDTH)).transpose(0, 1) for each in vectors]
+
+    def _output_weight(self) -> Tensor:
+        return self.output.weight + self.word_weight @ self.words if self.is_shared else self.output.weight
 
     def _drop(self, values: Tensor, rate: float) -> Tensor:
-        # On a CPU this is faster than `dropout`, whose Bernoulli draws would be a third of a step.
-        return values * torch.rand_like(values).gt_(rate).div_(1 - rate) if self.training else values
+        """Dropout at the nearest 256th: on a CPU, a random number for each value is a fifth of a step."""
+        if not self.training:
+            return values
+        dropped = min(round(256 * rate), 255)
+        words = values.new_empty(math.ceil(values.numel() / 8), dtype=torch.int64).random_(-(2**63), None)
+        is_kept = words.view(torch.uint8)[: values.numel()].view(values.shape).ge_(dropped)
+        return values * is_kept.to(values.dtype).mul_(256 / (256 - dropped))
 
 
 class ParallelLinear(nn.Module):
@@ -360,6 +421,9 @@ class ParallelLinear(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, rows.expand(len(self.weight), -1, -1), self.weight)
+
+    def one(self, member: int, rows: Any) -> Tensor:
+        return self.bias[member].addmm(rows, self.weight[member])
 
 
 def shared_words(predicates: Sequence[str]) -> Tensor:

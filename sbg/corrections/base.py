@@ -107,6 +107,11 @@ class Correction:
             if name not in common and not name.startswith("_") and isinstance(value, _PLAIN)
         }
 
+    @property
+    def is_built_in(self) -> bool:
+        """False for a user's subclass of a built-in too."""
+        return type(self).__module__.startswith("sbg.corrections.")
+
     def log(self, iteration: int, **losses: SupportsFloat) -> None:
         """Add a point to `history`, and to TensorBoard if that is on."""
         self.history.append({"iteration": iteration} | {name: float(loss) for name, loss in losses.items()})
@@ -189,17 +194,13 @@ class Correction:
         return self
 
 
-def is_built_in(correction: Correction) -> bool:
-    return type(correction).__module__.startswith("sbg.corrections.")
-
-
 def check_name(correction: Correction) -> None:
     """Refuse a name that is none, or a built-in's on anything else."""
     kind, method = type(correction), correction.method
     if not isinstance(method, str) or not method.strip():
         raise UserError(f"{kind.__name__} is called {method!r}; set its `method` to a name")
     name = "".join(filter(str.isprintable, method)).partition("@")[0].strip().casefold()
-    if name in _BUILT_IN_NAMES and not (is_built_in(correction) and kind.method == name):
+    if name in _BUILT_IN_NAMES and not (correction.is_built_in and kind.method == name):
         raise UserError(f"a correction is called {method!r}, like a built-in method; give it its own name")
 
 

@@ -206,19 +206,27 @@ class Generator(Correction, nn.Module, ABC):
             return self.score(Pairs(logits.float(), stored, layout))
 
     def score(self, pairs: Pairs) -> Tensor:
+        if self._memo_key not in pairs.memo or torch.compiler.is_compiling():
+            pairs.memo[self._memo_key] = self._predictions(pairs)
+        scores, totals, predictions = pairs.memo[self._memo_key]
+        if not predictions:
+            return scores[:, self.header.has_background :]
+        corrected = torch.cat([self.correct(prediction) for prediction in predictions]) * totals
+        if len(self.columns) < self.header.num_predicates + self.moves_background:
+            return scores.index_copy(1, self.columns, corrected)[:, self.header.has_background :]
+        return corrected[:, self.moves_background :]
+
+    def _predictions(self, pairs: Pairs) -> tuple[Tensor, Tensor, list[Batch]]:
+        """What no strength changes: the model's scores, their sums over `columns`, and `predict`."""
         logits = pairs.logits
         scores = logits.softmax(dim=1) if self.header.score_kind == "softmax" else logits.sigmoid()
         self._follow(scores.device)
-        if torch.compiler.is_compiling():  # A graph for any number of pairs cannot loop over them.
-            predictions = [self.predict(self.encode(pairs))]
-        elif (predictions := pairs.memo.get(self._memo_key, [])) == []:
+        chunks: Iterable[Pairs] = [pairs]
+        if not torch.compiler.is_compiling():  # A graph for any number of pairs cannot loop over them.
             starts = range(0, len(scores), PAIRS_PER_CHUNK)
             chunks = (pairs.select(slice(start, start + PAIRS_PER_CHUNK)) for start in starts)
-            predictions = pairs.memo[self._memo_key] = [self.predict(self.encode(chunk)) for chunk in chunks]
-        if predictions:
-            corrected = torch.cat(list(map(self.correct, predictions)))
-            scores = scores.index_copy(1, self.columns, scores[:, self.columns].sum(1, True) * corrected)
-        return scores[:, 1:] if self.header.has_background else scores
+        totals = scores.index_select(1, self.columns).sum(dim=1, keepdim=True)
+        return scores, totals, [self.predict(self.encode(chunk)) for chunk in chunks]
 
     def _follow(self, device: torch.device) -> None:
         if self.counts.device != device:
@@ -226,7 +234,7 @@ class Generator(Correction, nn.Module, ABC):
 
     def _logits(self, pairs: Pairs) -> Tensor:
         """(pairs, columns) values whose softmax is each column's fraction of their probability."""
-        logits = pairs.logits[:, self.columns]
+        logits = pairs.logits.index_select(1, self.columns)
         return logits if self.header.score_kind == "softmax" else functional.logsigmoid(logits)
 
     def _features(self, pairs: Pairs) -> Tensor:

@@ -13,7 +13,6 @@ import xxhash
 
 from sbg.cache_schema import Lineage
 from sbg.corrections import Correction, Inf
-from sbg.corrections.base import is_built_in
 from sbg.errors import UserError
 from sbg.evaluate.results import Results
 from sbg.evaluate.rows import as_correction, class_of
@@ -59,13 +58,13 @@ def load_method(address: str, seeds: Sequence[int] = ()) -> list[Correction]:
 
 def is_requested(correction: Correction) -> bool:
     """Whether it is scored only when it is asked for, unlike the baselines and the cache's generators."""
-    return not is_built_in(correction) or type(correction) in _ON_REQUEST.values()
+    return not correction.is_built_in or type(correction) in _ON_REQUEST.values()
 
 
 def source_of(correction: Correction, folder: Path) -> dict[str, str] | None:
     """None unless it `is_requested`. Else a user's `file`, from `folder`, and its `digest`, if it has one."""
     kind = class_of(correction)
-    if is_built_in(correction):
+    if correction.is_built_in:
         return {} if is_requested(correction) else None
     with suppress(TypeError, OSError, ValueError):  # A notebook has no file, and another drive no way to it.
         file = Path(inspect.getfile(kind))

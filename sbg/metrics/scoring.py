@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from sbg.corrections import Correction
 
 # Scores in one batch: enough to hide the cost of each call, and little beside a part.
-_BATCH_SCORES = {"cpu": 1 << 22, "cuda": 1 << 25}
+_BATCH_SCORES = {"cpu": 1 << 21, "cuda": 1 << 25}
 # Covers the float32 rounding by which a bound may differ from the score that it stands for.
 _BOUND_MARGIN = 1 + 1e-5
 
@@ -105,10 +105,13 @@ class ImageBatch:
         self._memos: dict[tuple[str, int | None], dict[object, Any]] = {}
 
     def score(self, correction: Correction) -> Tensor:
-        """(pairs, P) float32 scores, checked. It gets a copy of the pairs, which it may edit."""
-        # Only its other strengths share its memo.
-        memo = self._memos.setdefault((correction.method.partition("@")[0], correction.seed), {})
-        scores = correction.score(self._pairs.copy(frozenset(correction.feature_arrays), memo))
+        """(pairs, P) float32 scores, checked. A user's correction gets a copy, which it may edit."""
+        pairs = self._pairs
+        if not correction.is_built_in:
+            # Only its other strengths share its memo.
+            memo = self._memos.setdefault((correction.method.partition("@")[0], correction.seed), {})
+            pairs = pairs.copy(frozenset(correction.feature_arrays), memo)
+        scores = correction.score(pairs)
         shape = (len(self.part.pairs), self._header.num_predicates)
         if not isinstance(scores, Tensor | np.ndarray):
             raise UserError(
@@ -117,8 +120,7 @@ class ImageBatch:
         if scores.shape != shape:
             raise UserError(f"{correction.method} gave scores of shape {tuple(scores.shape)}; return {shape}")
         scores = torch.as_tensor(scores).to(self._device, torch.float32)
-        lowest, highest = scores.aminmax()
-        if not (lowest >= 0 and highest < torch.inf):
+        if not (scores.amin() >= 0 and scores.amax() < torch.inf):
             pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])
             raise UserError(
                 f"{correction.method}, image {self.part.image_ids[self.part.images_of('pair')[pair]]}:"
