@@ -4,7 +4,7 @@ READY := .venv/installed
 
 STARTER := runs/starter
 
-.PHONY: demo test lint acceptance starter
+.PHONY: demo test lint acceptance gpu-check starter
 
 demo: $(READY)
 	$(BIN)/sbg demo
@@ -20,6 +20,9 @@ lint: $(READY)
 
 acceptance: $(READY)
 	$(BIN)/pytest -m acceptance -s
+
+gpu-check: $(READY)
+	@$(BIN)/python -m benchmarks.gpu_check
 
 # GQA is the folder of docs/starter.md. Without the image files, the lineage knows images by their annotations.
 starter: $(READY)

@@ -9,7 +9,7 @@ dependencies:
   - python=3.12
   - detectron2=0.6=cpu*
   - click>=8.2
-  - h5py>=3.10
+  - h5py>=3.11
   - huggingface_hub>=1.5
   - jinja2>=3.1
   - matplotlib-base>=3.8

@@ -7,7 +7,9 @@ Both sides start from JPEG files and a model in memory. The CPU run needs about 
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import click
@@ -19,9 +21,10 @@ from torch import nn
 from benchmarks.extract_plain import PlainLoop
 from sbg.cache_schema import Cache, Projection, SplitWriter
 from sbg.datasets import BACKGROUND, Dataset, Scene
-from sbg.devices import pick_device
+from sbg.devices import describe_device, exact_convolutions, pick_device
 from sbg.extract import stage
 from sbg.models import RelationConfig, SceneGraphModel
+from sbg.models.detectors.config import Selection
 from sbg.models.detectors.maskrcnn_benchmark import Architecture, BenchmarkDetector
 from sbg.settings import DataSettings, Settings
 
@@ -30,13 +33,46 @@ WIDTH, HEIGHT, BOXES = 500, 375, 12
 TARGETS = {"cpu": 1.3, "cuda": 4}
 # As a share of the largest logit.
 TOLERANCES = {"float32": 1e-3, "mixed": 5e-2}
+SMALL_DETECTOR = Architecture(
+    framing=replace(Architecture().framing, short_side=64),
+    blocks=(1, 1, 1, 1),
+    **dict.fromkeys(["stem_channels", "inner_channels", "stage_channels", "fpn_channels", "rpn_channels"], 8),
+    groups=2,
+    proposals=20,
+    mlp_width=32,
+    selection=Selection(min_score=0, max_detections=5),
+)
+
+
+class Figures(NamedTuple):
+    """`gaps` are those of `logit_gaps`."""
+
+    seconds: float
+    plain_seconds: float
+    writing: float
+    pairs: float
+    precision: str
+    gaps: list[float]
+
+    @property
+    def ratio(self):
+        return self.plain_seconds / self.seconds
+
+    @property
+    def largest_gap(self):
+        return max(self.gaps, default=None)
+
+    @property
+    def agrees(self):
+        """Half precision may flip one of an image's many close decisions; float32 seldom does."""
+        return self.largest_gap <= TOLERANCES[self.precision] if self.gaps else self.precision == "mixed"
 
 
 @torch.no_grad()
-def random_model(task):
+def random_model(task, is_small=False):
     """Weights scaled so that activations neither vanish nor explode, and an image has 80 detections."""
     torch.manual_seed(0)
-    detector = BenchmarkDetector(Architecture())
+    detector = BenchmarkDetector(SMALL_DETECTOR if is_small else Architecture())
     for name, layer in detector.named_modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.weight *= (
@@ -45,6 +81,7 @@ def random_model(task):
     halves = torch.tensor([[2.0, 0.5], [1.25, 0.8], [0.9, 1.1], [0.55, 1.8]]) * 16
     detector.rpn.cell_anchors.copy_(torch.cat([-halves, halves], dim=1) * 2 ** torch.arange(5)[:, None, None])
     config = RelationConfig(name="motif", num_classes=151, num_predicates=51, frequency_keys=151**2)
+    config = replace(config, feature_width=32, pooling_width=32, hidden_width=16) if is_small else config
     return SceneGraphModel(detector, config, task, CLASSES, PREDICATES).eval().requires_grad_(False)
 
 
@@ -85,7 +122,7 @@ def time_extract(model, scenes, folder):
 
 def time_plain_loop(model, scenes):
     loop = PlainLoop(model)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with exact_convolutions():
         if model.device.type == "cuda":
             loop(scenes[0])
         started = time.perf_counter()
@@ -102,29 +139,32 @@ def logit_gaps(cache, outputs):
     ]
 
 
+def compare(task, images, is_small=False):
+    model = random_model(task, is_small).to(pick_device())
+    with tempfile.TemporaryDirectory() as folder:
+        scenes = [draw_scene(Path(folder), number) for number in range(images)]
+        cache, seconds, writing = time_extract(model, scenes, Path(folder))
+        outputs, plain_seconds = time_plain_loop(model, scenes)
+        pairs = sum(len(logits) for _, logits in outputs) / images
+        return Figures(
+            seconds, plain_seconds, writing, pairs, cache.header.precision, logit_gaps(cache, outputs)
+        )
+
+
 @click.command()
 @click.option("--task", type=click.Choice(["sgdet", "predcls"]), default="sgdet", show_default=True)
 @click.option("--images", type=click.IntRange(min=1), help="[default: 1 on a CPU, 256 on a GPU]")
 def main(task, images):
     device = pick_device()
     images = images or (256 if device.type == "cuda" else 1)
-    model = random_model(task).to(device)
-    with tempfile.TemporaryDirectory() as folder:
-        scenes = [draw_scene(Path(folder), number) for number in range(images)]
-        cache, seconds, writing = time_extract(model, scenes, Path(folder))
-        outputs, plain_seconds = time_plain_loop(model, scenes)
-        gaps, precision = logit_gaps(cache, outputs), cache.header.precision
-
-    pairs = sum(len(logits) for _, logits in outputs) / images
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(f"{task}, {images} image(s) of {pairs:,.0f} pairs, {hardware}, {torch.get_num_threads()} thread(s)")
-    print(f"plain loop: {plain_seconds / images:.3f} s an image")
-    print(f"extract:    {seconds / images:.3f} s an image ({precision})")
-    print(f"ratio:      {plain_seconds / seconds:.2f} (target {TARGETS[device.type]})")
-    print(f"writing:    {writing / seconds:.1%} of extract's time (target: under 10%)")
-    print(f"agreement:  same objects in {len(gaps)} image(s), logits within {max(gaps, default=np.nan):.1e}")
-    # Half precision may flip one of an image's many close decisions; float32 seldom does.
-    if max(gaps, default=0) > TOLERANCES[precision] or (precision == "float32" and not gaps):
+    figures = compare(task, images)
+    print(f"{task}, {images} image(s) of {figures.pairs:,.0f} pairs. {describe_device()}")
+    print(f"plain loop: {figures.plain_seconds / images:.3f} s an image")
+    print(f"extract:    {figures.seconds / images:.3f} s an image ({figures.precision})")
+    print(f"ratio:      {figures.ratio:.2f} (target {TARGETS[device.type]})")
+    print(f"writing:    {figures.writing / figures.seconds:.1%} of extract's time (target: under 10%)")
+    print(f"agreement:  same objects in {len(figures.gaps)} image(s), logits within {figures.largest_gap}")
+    if not figures.agrees:
         raise click.ClickException("extract and the plain loop disagree")
 
 

@@ -45,7 +45,8 @@ def write_cache(path, images):
     rng = np.random.default_rng(0)
     statistics = TrainingStatistics(50)
     drawn = {
-        split: [[draw_record(rng, row) for row in range(PART_IMAGES)] for _ in range(4)] for split in images
+        split: [[draw_record(rng, row) for row in range(min(count, PART_IMAGES))] for _ in range(4)]
+        for split, count in images.items()
     }
     for number in range(images["train"]):
         record = drawn["train"][number // PART_IMAGES % 4][number % PART_IMAGES]

@@ -17,7 +17,7 @@ import torch
 from benchmarks.extract import draw_scene, random_model, time_plain_loop
 from benchmarks.generated_cache import write_cache
 from sbg.corrections import fitting_splits
-from sbg.corrections.trainer import POOL_BYTES, Trainer, training_batches
+from sbg.corrections.trainer import Trainer, pool_bytes, training_batches
 from sbg.devices import pick_device
 from sbg.train_bgan import PaperRecipe, train_generator
 from tests.corrections.plain_algorithm import PlainAlgorithm, untrained
@@ -38,7 +38,7 @@ def time_plain_algorithm(cache, recipe, device):
     # With φ marked as trained, the pool holds raw rows; the seed and so the batches are the same.
     raw = untrained(cache, recipe.model_copy(update={"train_encoder": True})).to(device)
     source = replace(fitting_splits(cache)[0], features=raw.feature_arrays)
-    batches = list(islice(training_batches(raw, source, POOL_BYTES[device.type]), recipe.iterations))
+    batches = list(islice(training_batches(raw, source, pool_bytes(device)), recipe.iterations))
 
     def train():
         for rows, chosen in batches:

@@ -25,7 +25,7 @@ from sbg.settings import (
 from sbg.train_bgan import describe_training, train_bgan
 from sbg.train_sgg import train_sgg
 
-_BGAN_ITERATIONS = 500
+_SGG_ITERATIONS, _BGAN_ITERATIONS = 200, 500
 _EXAMPLE_CANDIDATES = 40
 
 
@@ -52,7 +52,7 @@ def _start_project(out: Path) -> Settings:
         data=DataSettings(path=out / "scenes"),
         detector=DetectorSettings(backbone="tiny"),
         model=ModelSettings(pixels=False, weights=out / "model.safetensors"),
-        train=TrainSettings(iterations=200),
+        train=TrainSettings(iterations=_SGG_ITERATIONS),
         extract=ExtractSettings(features="backbone"),
     )
     config = out / "sbg.toml"

@@ -1,20 +1,103 @@
 """Where this process computes, and its place among the processes that torchrun started."""
 
 import os
+import re
+import shutil
+import subprocess
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.metadata import version
 
 import torch
 import torch.distributed as dist
 
+from sbg.errors import UserError
+
+# The first drivers of CUDA 12 and 13, and the compute capabilities that torch's builds for them cover.
+_CUDA_12_DRIVER, _CUDA_13_DRIVER = 525, 580
+_OLDEST_CARD, _OLDEST_CUDA_13_CARD, _NEWEST_CUDA_12_CARD = 5.0, 7.5, 9.0
+
 
 def pick_device() -> torch.device:
-    """This process's GPU if there is one, else the CPU. `CUDA_VISIBLE_DEVICES=` forces the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    """This process's GPU if torch can use it, else the CPU. `CUDA_VISIBLE_DEVICES=` forces the CPU."""
+    with warnings.catch_warnings(action="ignore"):  # `describe_device` says it in one line.
+        if torch.cuda.is_available():
+            gpu = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+            if torch.version.hip or _has_kernels(gpu):
+                return gpu
     return torch.device("cpu")
+
+
+def _has_kernels(gpu: torch.device) -> bool:
+    """Machine code runs on later cards of its own generation, and PTX on any later card."""
+    major, minor = torch.cuda.get_device_capability(gpu)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not builds or any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in builds
+    )
+
+
+def describe_device() -> str:
+    """One line for the start of a long command. It names a GPU that torch cannot use, and the fix."""
+    device = pick_device()
+    if device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        return f"Device: {device}, {torch.cuda.get_device_name(device)} with {total / 2**30:.0f} GB."
+    threads = torch.get_num_threads()
+    line = f"Device: the CPU, {threads} {'thread' if threads == 1 else 'threads'}."
+    if sys.platform == "darwin":
+        return f"{line} sbg does not use a Mac's GPU."
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (name := _ask_driver("name")):
+        return line
+    return f"{line} torch {torch.__version__} cannot use the {name}; {_gpu_fix()}"
+
+
+def _gpu_fix() -> str:
+    driver = int(float(_ask_driver("driver_version").partition(".")[0] or 0))
+    # Drivers before CUDA 12's may not know this field.
+    capability = float(_ask_driver("compute_cap") or 0) if driver >= _CUDA_12_DRIVER else None
+    if capability is not None and capability < _OLDEST_CARD:
+        return "no build of torch runs on so old a card."
+    if capability is None or (driver < _CUDA_13_DRIVER and capability > _NEWEST_CUDA_12_CARD):
+        return f"update its driver from {driver} to {_CUDA_13_DRIVER} or later."
+    build = "13.0" if driver >= _CUDA_13_DRIVER and capability >= _OLDEST_CUDA_13_CARD else "12.6"
+    if torch.version.cuda == build:
+        return "this build should fit it, so check CUDA_VISIBLE_DEVICES, or restart after a driver update."
+    packages = " ".join(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision"))
+    index = f"https://download.pytorch.org/whl/cu{build.replace('.', '')}"
+    return f"run `pip install --force-reinstall {packages} --index-url {index}`."
+
+
+def _ask_driver(field: str) -> str:
+    """What nvidia-smi says of the first GPU; empty if there is none."""
+    if (program := shutil.which("nvidia-smi")) is None:
+        return ""
+    query = [program, f"--query-gpu={field}", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return "" if answer.returncode or "N/A" in answer.stdout else answer.stdout.partition("\n")[0].strip()
+
+
+@contextmanager
+def naming_a_full_gpu(fix: str) -> Iterator[None]:
+    """Turns running out of the GPU's memory into one line. `fix` names the setting to change."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"the GPU ran out of memory; {fix}, or use the CPU with CUDA_VISIBLE_DEVICES= set"
+        ) from None
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """Without TF32 and its coarser rounding, so that a model gives in `predict` what it gave the cache."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
 
 
 @dataclass(frozen=True)
@@ -38,10 +121,12 @@ def join_world() -> Iterator[World]:
         yield World(0, 1, device)
         return
     if device.type == "cuda":
+        processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+        if processes > gpus:
+            raise UserError(f"{processes} processes cannot share {gpus} GPU(s); give --nproc-per-node {gpus}")
         torch.cuda.set_device(device)
     # A process that runs out of work early may wait long for the others.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
-    try:
-        yield World(dist.get_rank(), dist.get_world_size(), device)
-    finally:
-        dist.destroy_process_group()
+    yield World(dist.get_rank(), dist.get_world_size(), device)
+    # Not after an error: NCCL would wait for the others, which wait for this one. torchrun ends them.
+    dist.destroy_process_group()

@@ -71,6 +71,8 @@ class DetectorSettings(Section):
     """A trained detector, or a folder of transformers. Without it, kind `torchvision` is a bare backbone."""
     config: Path | None = None
     """A detectron2 config, or the `config.yml` of a Scene-Graph-Benchmark detector."""
+    images_at_once: PositiveInt | None = None
+    """How many of a training batch are in memory together. Default: 1 with preset `paper`, else 2."""
     name: str | None = None
     """For kind `transformers`, as are the next two: a model on the Hugging Face hub."""
     synonyms: dict[str, str] | None = None
@@ -129,6 +131,8 @@ class ExtractSettings(Section):
     image_features: bool = False
     pairs: Literal["all", "annotated"] = "all"
     keep_best: PositiveInt | None = None
+    batch_size: PositiveInt = 8
+    """Images that a GPU takes at once."""
     mixed_precision: bool = True
     """On a GPU, use float16 if a trial on val shows that it moves no metric by more than 0.1 points."""
 

@@ -13,6 +13,7 @@ from sbg.cache_schema.checks import fit_lineage, replaced_split
 from sbg.corrections import BalancedRecipe, Generator, PaperRecipe, Recipe, fitting_splits
 from sbg.corrections.base import check_name
 from sbg.corrections.changes import best_for_reading, count_changes
+from sbg.devices import naming_a_full_gpu
 from sbg.errors import UserError
 
 __all__ = ["BalancedRecipe", "Generator", "PaperRecipe", "load_generator", "load_generators", "train_bgan"]
@@ -41,6 +42,7 @@ def train_bgan(
     return generator
 
 
+@naming_a_full_gpu("stop what else uses it, or lower the recipe's sizes, as in `--set width=256`")
 def train_generator(
     cache: Cache, recipe: Recipe, seed: int, name: str | None = None, configured: Mapping[str, Any] = {}
 ) -> Generator:

@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +17,9 @@ from zarr.storage import LocalStore, ObjectStore
 from sbg.cache_schema.errors import CacheError
 
 T = TypeVar("T")
+
+_LONGEST_REQUEST, _LONGEST_SILENCE = timedelta(hours=6), timedelta(seconds=60)
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK)
 
 
 def as_buffer(data: bytes) -> Buffer:
@@ -29,13 +34,15 @@ class Store:
         self._folder = None if "://" in self.location else Path(location).absolute()
         self._remote_errors: tuple[type[Exception], ...] = ()
         if self._folder is None:
-            self._reading = self._writing = self._open_s3()
+            # A request of any length may be slow. Only a read can tell that from a stall.
+            self._reading = self._open_s3(timeout=_LONGEST_REQUEST, read_timeout=_LONGEST_SILENCE)
+            self._writing = self._open_s3(timeout=_LONGEST_REQUEST)
         else:
             # A writable LocalStore makes its folder on first use, which a mistyped path must not.
             self._reading = LocalStore(self._folder, read_only=True)
             self._writing = LocalStore(self._folder)
 
-    def _open_s3(self) -> ZarrStore:
+    def _open_s3(self, **timeouts: timedelta) -> ZarrStore:
         if not self.location.startswith("s3://"):
             raise CacheError(f"{self.location}: a cache is a folder or an s3:// address")
         try:
@@ -44,14 +51,21 @@ class Store:
         except ImportError:
             raise CacheError(f"{self.location}: S3 needs obstore; run `pip install obstore`") from None
         self._remote_errors = (BaseError,)
-        return ObjectStore(S3Store.from_url(self.location))
+        options: Any = {
+            name: value for name, value in timeouts.items() if f"AWS_{name.upper()}" not in os.environ
+        }
+        return ObjectStore(S3Store.from_url(self.location, client_options=options))
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
             return sync(work)
         except self._remote_errors as error:
             cause = str(error).splitlines()[0]
-            raise CacheError(f"{self.location}: {cause}; check the address and the AWS_* variables") from None
+            is_timeout = "timedout" in str(error).lower().replace(" ", "")
+            fix = "check the address and the AWS_* variables"
+            if is_timeout:
+                fix = "the server did not answer in time, so check the connection and run the command again"
+            raise CacheError(f"{self.location}: {cause}; {fix}") from None
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -81,8 +95,17 @@ class Store:
         self.put_many({key: as_buffer(data)})
 
     def put_if_absent(self, key: str, data: bytes) -> None:
-        """Of several processes that race to write `key`, exactly one succeeds."""
-        self._run(self._writing.set_if_not_exists(key, as_buffer(data)))
+        """Of several processes that race to write `key`, exactly one succeeds.
+
+        In a folder that takes a hard link. A mounted drive without them can only look first.
+        """
+        try:
+            self._run(self._writing.set_if_not_exists(key, as_buffer(data)))
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            if self.get(key) is None:
+                self.put(key, data)
 
     def children(self, prefix: str) -> list[str]:
         """The names directly under `prefix`, sorted."""

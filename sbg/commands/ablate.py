@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from sbg.commands.options import FOLDER, cache_option, config_option, optional_settings
+from sbg.commands.options import FOLDER, cache_option, config_option, optional_settings, show_device
 
 TABLE_NAMES = ("7", "8", "11", "12", "13", "14", "15", "16", "readings", "balanced")
 
@@ -37,6 +37,7 @@ def command(
     settings = optional_settings(config, cache)
     current_cache(Project(settings))
     out = out or settings.results / "ablations"
+    show_device()
     say(
         ablate(settings, out, tables or TABLE_NAMES, **options).to_string(
             index=False, float_format="{:.2f}".format, na_rep=""

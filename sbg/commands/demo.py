@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from sbg.commands.options import FOLDER
+from sbg.commands.options import FOLDER, show_device
 
 
 @click.command("demo")
@@ -16,5 +16,6 @@ def command(out: Path) -> None:
     from sbg.evaluate.grid import show_results
 
     results = out / "results"
+    show_device()
     show_results(run_demo(out), results)
     say(f"Open {results / 'report.html'} and {results / 'example.png'}. Every other command works in {out}.")

@@ -12,6 +12,7 @@ from sbg.commands.options import (
     command_line,
     config_option,
     optional_settings,
+    show_device,
     tensorboard_option,
 )
 
@@ -73,6 +74,7 @@ def command(
 
     settings = optional_settings(config, cache)
     out = out or results_folder(settings, split)
+    show_device()
     results = evaluate_project(
         Project(settings),
         split,

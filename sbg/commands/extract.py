@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from sbg.commands.options import cache_option, config_option, project_settings
+from sbg.commands.options import cache_option, config_option, project_settings, show_device
 
 
 @click.command("extract")
@@ -40,6 +40,7 @@ def command(
     from sbg.console import say
     from sbg.extract import extract
 
+    show_device()
     for name, manifest in extract(
         settings, None if split == "all" else [split], part_images=part_images, force=force
     ).items():

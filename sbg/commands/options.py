@@ -44,6 +44,14 @@ tensorboard_option = click.option(
 )
 
 
+def show_device() -> None:
+    """For a long command, once its settings have been read."""
+    from sbg.console import note
+    from sbg.devices import describe_device
+
+    note(describe_device())
+
+
 def command_line() -> str | None:
     """The running command, as it was typed."""
     return click.get_current_context().meta.get("command")

@@ -14,6 +14,7 @@ from sbg.commands.options import (
     cache_option,
     config_option,
     optional_settings,
+    show_device,
     synonyms_option,
 )
 
@@ -100,6 +101,7 @@ def command(
     if given and model["task"] == "predcls" and not given.has_labels:
         raise UserError(f"{boxes}: --task predcls needs `labels` for every image; add them, or use sgcls")
     files = list_images(images)
+    show_device()
     predictor = load_predictor(
         optional_settings(config, cache), boxes=given, corrected=not no_generator, **model
     )

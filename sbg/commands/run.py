@@ -4,7 +4,13 @@ from pathlib import Path
 
 import click
 
-from sbg.commands.options import command_line, config_option, project_settings, tensorboard_option
+from sbg.commands.options import (
+    command_line,
+    config_option,
+    project_settings,
+    show_device,
+    tensorboard_option,
+)
 
 
 @click.command("run")
@@ -18,4 +24,5 @@ def command(config: Path | None, force: bool) -> None:
     from sbg.evaluate.grid import show_results
     from sbg.run import run
 
+    show_device()
     show_results(run(settings, force=force, command=command_line()), settings.results)

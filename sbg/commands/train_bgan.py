@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from sbg.commands.options import SEED, cache_option, config_option, optional_settings, tensorboard_option
+from sbg.commands.options import (
+    SEED,
+    cache_option,
+    config_option,
+    optional_settings,
+    show_device,
+    tensorboard_option,
+)
 from sbg.errors import UserError
 
 
@@ -44,4 +51,5 @@ def command(
             raise UserError(f"--set {key}: give KEY=VALUE, as in alpha=1")
         options[key.strip().replace("-", "_")] = value.strip()
     settings = optional_settings(config, cache)
+    show_device()
     train_generators(current_cache(Project(settings)), settings.bgan, recipe, name, seeds, options)

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from sbg.commands.options import DEFAULT_CONFIG, FILE, config_option, project_settings, tensorboard_option
+from sbg.commands.options import (
+    DEFAULT_CONFIG,
+    FILE,
+    config_option,
+    project_settings,
+    show_device,
+    tensorboard_option,
+)
 
 
 @click.command("train-detector")
@@ -26,6 +33,7 @@ def command(
     from sbg.train_detector import describe_detector, train_detector
 
     settings = project_settings(config).override("train", seed=seed)
+    show_device()
     trained = train_detector(settings, iterations=iterations, out=out, force=force)
     set_detector_weights(config or DEFAULT_CONFIG, trained.path)
     say(describe_detector(trained))

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from sbg.commands.options import config_option, project_settings, tensorboard_option
+from sbg.commands.options import config_option, project_settings, show_device, tensorboard_option
 
 
 @click.command("train-sgg")
@@ -39,5 +39,6 @@ def command(
     elif rtpb is not None and rtpb != (settings.train.debias == "rtpb"):
         debias = NO_DEBIASING
     settings = settings.override("train", iterations=iterations, seed=seed, debias=debias, rtpb=rtpb)
+    show_device()
     model = train_sgg(settings, force=force)
     say(f"{settings.model.weights}: {model.name} for {model.task}. Next: sbg extract --split all")

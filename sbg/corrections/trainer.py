@@ -1,30 +1,28 @@
 """The paper's Algorithm 1, for any generator: the correction set, the critic, the batches and the loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise, repeat
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from sbg.cache_schema import Part
 from sbg.cache_schema.part import Array
 from sbg.console import progress
 from sbg.corrections.base import seeded
 from sbg.corrections.generator import PAIRS_PER_CHUNK, Batch, Generator, rmsprop
+from sbg.corrections.replay import ReplayedSteps
 from sbg.corrections.splits import CannotFitError, Split, foreground_rows
 from sbg.errors import UserError
 from sbg.pairs import Pairs
 
 KERNEL, SLOPE = 3, 0.2
-# Constants, not fractions of free memory, so that one seed gives one result on every machine.
-POOL_BYTES = {"cpu": 2 << 30, "cuda": 6 << 30}
+_POOL_BYTES, _GPU_POOL_BYTES = 2 << 30, 8 << 30
 _HIDDEN_WIDTH = 64
 _FINAL_RATE = 0.1
 _HISTORY_POINTS = 80
-_WARM_UP_STEPS = 3
 
 
 def train_gan(generator: Generator, train: Split) -> None:
@@ -34,8 +32,8 @@ def train_gan(generator: Generator, train: Split) -> None:
     # The next seed, because the generator's weights were drawn with its own and the critic's must differ.
     with seeded(generator.seed + 1, device):
         trainer = Trainer(generator, device)
-        step = ReplayedSteps(trainer.step) if device.type == "cuda" else trainer.step_on
-        batches = training_batches(generator, train, POOL_BYTES[device.type])
+        step = ReplayedSteps(trainer.step, trainer.optimizers) if device.type == "cuda" else trainer.step_on
+        batches = training_batches(generator, train, pool_bytes(device))
         totals, steps = torch.zeros(2, device=device), 0
         generator.train()
         for iteration in progress(range(1, iterations + 1), f"Training {generator.method}"):
@@ -94,19 +92,20 @@ class Trainer:
         self._rates = (self.recipe.generator_rate, self.recipe.critic_rate)
         # A graph holds the address of a rate, not its value.
         rates = [torch.tensor(rate, device=device) if device.type == "cuda" else rate for rate in self._rates]
-        self._optimizers = generator.make_optimizer(rates[0]), rmsprop(self._critic_parameters, rates[1])
+        self.optimizers = generator.make_optimizer(rates[0]), rmsprop(self._critic_parameters, rates[1])
 
     def set_rates(self, iteration: int) -> None:
         """Cosine decay to a tenth over the recipe's iterations."""
         progress = min(1.0, iteration / self.recipe.iterations)
         factor = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
-        for optimizer, rate in zip(self._optimizers, self._rates, strict=True):
+        for optimizer, rate in zip(self.optimizers, self._rates, strict=True):
             (group,) = optimizer.param_groups
             group["lr"] = group["lr"].fill_(rate * factor) if torch.is_tensor(group["lr"]) else rate * factor
 
     def step_on(self, examples: Batch, indices: Tensor) -> Tensor:
         batch = {name: values.index_select(0, indices) for name, values in examples.items()}
-        return self.step(batch, _first_float(examples).new_full((len(indices),), 1 / len(indices)))
+        floats = next(values for values in examples.values() if values.is_floating_point())
+        return self.step(batch, floats.new_full((len(indices),), 1 / len(indices)))
 
     def step(self, batch: Batch, weights: Tensor) -> Tensor:
         """Train on one batch, and return the critic's loss and the supervised one.
@@ -114,7 +113,7 @@ class Trainer:
         `weights` (rows,) sum to 1, and are 0 on padding. Nothing here waits for the device or branches on
         data, so a CUDA graph can replay it.
         """
-        optimizer, has_critic = self._optimizers[0], self.recipe.critic
+        optimizer, has_critic = self.optimizers[0], self.recipe.critic
         bias, targets, losses = self._losses(batch)
         # The generator stands still while the critic learns, so one forward pass serves all of these steps.
         critic_loss = (
@@ -141,56 +140,26 @@ class Trainer:
         biases, signs = torch.cat([predicted, constructed]), torch.cat([weights, -weights])
         for _ in range(self.recipe.critic_steps):
             loss = signs @ self.critic(biases).squeeze(1)
-            self._optimizers[1].zero_grad()
+            self.optimizers[1].zero_grad()
             loss.backward()
-            self._optimizers[1].step()
+            self.optimizers[1].step()
             with torch.no_grad():
                 torch._foreach_clamp_min_(self._critic_parameters, -self.recipe.critic_clip)
                 torch._foreach_clamp_max_(self._critic_parameters, self.recipe.critic_clip)
         return loss.detach()
 
 
-class ReplayedSteps:
-    """`Trainer.step_on` with batches padded to the largest so far, which a GPU replays as one CUDA graph.
+def pool_bytes(device: torch.device) -> int:
+    """How much of a train split is shuffled in memory at a time.
 
-    A step is some hundreds of tiny kernels, so on a GPU its time would go into launching them.
+    On a GPU it is a quarter of what is free at most, since a pool is copied as it grows. It is a power of
+    two, so that small changes in the free memory change no result.
     """
-
-    def __init__(self, step: Callable[[Batch, Tensor], Tensor]) -> None:
-        self._step = step
-        self._weights = self._losses = torch.empty(0)
-
-    def __call__(self, examples: Batch, indices: Tensor) -> Tensor:
-        count = len(indices)
-        if count > len(self._weights):
-            # Batches of one size get no padding; growing by a quarter keeps new captures rare for the others.
-            size = count + count // 4 if len(self._weights) else count
-            self._batch = {
-                name: values.new_empty(size, *values.shape[1:]) for name, values in examples.items()
-            }
-            self._weights, self._steps = _first_float(examples).new_empty(size), 0
-        padded = functional.pad(indices, (0, len(self._weights) - count))
-        for name, values in examples.items():
-            torch.index_select(values, 0, padded, out=self._batch[name])
-        self._weights.zero_()[:count].fill_(1 / count)
-        self._steps += 1
-        return self._on_gpu() if indices.is_cuda else self._step(self._batch, self._weights)
-
-    def _on_gpu(self) -> Tensor:
-        if self._steps <= _WARM_UP_STEPS:
-            # Optimiser state and library handles must exist before a capture, and be made on a side stream.
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                losses = self._step(self._batch, self._weights)
-            torch.cuda.current_stream().wait_stream(stream)
-            return losses
-        if self._steps == _WARM_UP_STEPS + 1:
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
-                self._losses = self._step(self._batch, self._weights)
-        self._graph.replay()
-        return self._losses
+    if device.type != "cuda":
+        return _POOL_BYTES
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    quarter = (torch.cuda.mem_get_info(device)[0] + unused) // 4
+    return min(1 << max(quarter.bit_length() - 1, 0), _GPU_POOL_BYTES)
 
 
 def training_batches(generator: Generator, train: Split, budget: int) -> Iterator[tuple[Batch, Tensor]]:
@@ -245,11 +214,6 @@ def read_pool(generator: Generator, parts: Iterable[Part], budget: int) -> tuple
         return None
     sizes = np.concatenate(image_sizes)
     return {name: values[:used] for name, values in storage.items()}, sizes[sizes > 0]
-
-
-def _first_float(examples: Batch) -> Tensor:
-    """The tensor whose type and device the weights of a batch take."""
-    return next(values for values in examples.values() if values.is_floating_point())
 
 
 def _append(storage: Batch, used: int, chunk: Batch) -> None:

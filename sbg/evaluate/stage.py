@@ -27,7 +27,7 @@ from sbg.corrections import (
     fitting_splits,
 )
 from sbg.corrections.base import check_name
-from sbg.devices import pick_device
+from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.methods import earlier_rows, source_of
@@ -50,6 +50,7 @@ from sbg.metrics.scoring import allowed_rankings, score_rankings, with_exact_k
 _REPORT_FILES = ("report.html", "tradeoff.svg", "per_predicate.svg", "training.svg")
 
 
+@naming_a_full_gpu("stop what else uses it")
 def evaluate(
     cache: Cache | Path | str,
     corrections: Sequence[Any] = (),

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from sbg.cache_schema import CacheError, Header, Part, Projection
+from sbg.cache_schema import Header, Part, Projection
 from sbg.console import note, progress
 from sbg.datasets import Scene
 from sbg.errors import UserError
@@ -25,10 +25,12 @@ def spread(scenes: Sequence[Scene], count: int) -> Sequence[Scene]:
     return scenes[:: max(1, len(scenes) // count)][:count]
 
 
-def fit_projection(model: SceneGraphModel, header: Header, scenes: Sequence[Scene]) -> Projection:
+def fit_projection(
+    model: SceneGraphModel, header: Header, options: ExtractSettings, scenes: Sequence[Scene]
+) -> Projection:
     """The principal directions of the union features of some training pairs, annotated ones first."""
     scenes = spread(scenes, _PROJECTION_IMAGES)
-    found = Recorder(model, header, ExtractSettings(), None).objects(scenes)
+    found = Recorder(model, header, options, None).objects(scenes)
     samples = []
     for row, _, _, objects in progress(found, "Fitting the feature projection", len(scenes)):
         pairs = choose_pairs(model, scenes[row], objects, "sampled")[0][:_PROJECTION_PAIRS]
@@ -49,27 +51,28 @@ def fit_projection(model: SceneGraphModel, header: Header, scenes: Sequence[Scen
 
 
 def choose_precision(
-    model: SceneGraphModel, header: Header, scenes: Sequence[Scene]
+    model: SceneGraphModel, header: Header, options: ExtractSettings, scenes: Sequence[Scene]
 ) -> Literal["float32", "mixed"]:
     """`mixed` if it moves no metric of `scenes` by more than 0.1 points, else `float32`."""
     scenes = spread(scenes, _PRECISION_IMAGES)
 
-    def metrics(precision: str) -> dict[tuple[str, int], float]:
+    def metrics(precision: str) -> tuple[dict[tuple[str, int], float], int]:
         trial = header.model_copy(update={"precision": precision, "feature_width": 0})
+        recorder = Recorder(model, trial, options, None)
 
         def parts() -> Iterator[Part]:
-            records = Recorder(model, trial, ExtractSettings(), None).records(scenes, "all")
-            for _, record in progress(records, f"Trying {precision} precision", len(scenes)):
+            for _, record in progress(
+                recorder.records(scenes, "all"), f"Trying {precision} precision", len(scenes)
+            ):
                 yield Part.join([record])
 
-        return dict(score_parts(trial, parts(), [Uncorrected()])[0])
+        return dict(score_parts(trial, parts(), [Uncorrected()])[0]), recorder.overflows
 
-    exact = metrics("float32")
-    try:
-        move = max(abs(value - exact[key]) for key, value in metrics("mixed").items())
-    except CacheError:
+    (exact, _), (mixed, overflows) = metrics("float32"), metrics("mixed")
+    if overflows:
         note("Mixed precision overflows in this model, so it runs in float32.")
         return "float32"
+    move = max(abs(value - exact[key]) for key, value in mixed.items())
     precision: Literal["float32", "mixed"] = "mixed" if move <= _LARGEST_MOVE else "float32"
     note(f"Mixed precision moves metrics by up to {move:.2f} on {len(scenes)} images; using {precision}.")
     return precision

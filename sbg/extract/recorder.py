@@ -21,18 +21,24 @@ from sbg.models.sampling import relations_among, sample_detected_pairs, sample_p
 from sbg.models.scoring import score_in_chunks
 from sbg.settings import ExtractSettings
 
-# A CPU is no faster on a batch than on its images one by one.
-_GPU_BATCH = 8
 _BATCHES_AHEAD = 3
+
+Found = tuple[int, PreprocessedImage, list[Tensor], Objects]
+"""A scene's row, its image, its maps and its objects."""
 
 
 class Recorder:
-    """Runs `model` as `header` prescribes, and projects its features on the model's device."""
+    """Runs `model` as `header` prescribes, and projects its features on the model's device.
+
+    Attributes:
+        overflows: the batches that were done again in float32, as mixed precision gave no finite result.
+    """
 
     def __init__(
         self, model: SceneGraphModel, header: Header, options: ExtractSettings, projection: Projection | None
     ) -> None:
         self._model, self._header, self._options = model, header, options
+        self.overflows = 0
         self._projection = None
         if projection is not None:
             self._projection = [
@@ -41,30 +47,52 @@ class Recorder:
 
     def records(self, scenes: Sequence[Scene], coverage: Coverage) -> Iterator[tuple[int, ImageRecord]]:
         """Each scene's row in `scenes` and its record, in the order in which they are batched."""
-        for row, image, maps, objects in self.objects(scenes):
-            yield row, self._record(scenes[row], image, maps, objects, coverage)
+        is_mixed = self._header.precision == "mixed"
 
-    def objects(
-        self, scenes: Sequence[Scene]
-    ) -> Iterator[tuple[int, PreprocessedImage, list[Tensor], Objects]]:
-        """Like `records`, but stopping short of the pairs."""
-        model = self._model
-        batch_size = _GPU_BATCH if model.device.type == "cuda" else 1
-        batches = batch_rows(scenes, model.detector, batch_size)
+        def record(images: dict[int, PreprocessedImage], is_mixed: bool) -> list[tuple[int, ImageRecord]]:
+            return [
+                (row, self._record(scenes[row], image, maps, objects, coverage, is_mixed))
+                for row, image, maps, objects in self._find(scenes, images, is_mixed)
+            ]
+
+        for images in self._batches(scenes):
+            try:
+                records = record(images, is_mixed)
+            except CacheError:
+                if not is_mixed:
+                    raise
+                records = record(images, is_mixed=False)
+                self.overflows += 1
+            yield from records
+
+    def objects(self, scenes: Sequence[Scene]) -> Iterator[Found]:
+        """Like `records`, but in float32 and stopping short of the pairs."""
+        for images in self._batches(scenes):
+            yield from self._find(scenes, images, is_mixed=False)
+
+    def _batches(self, scenes: Sequence[Scene]) -> Iterator[dict[int, PreprocessedImage]]:
+        """The images of each batch, by their rows. A CPU is no faster on several than on one."""
+        batch_size = self._options.batch_size if self._model.device.type == "cuda" else 1
+        batches = batch_rows(scenes, self._model.detector, batch_size)
         loaded = self._preprocess((scenes[row] for rows in batches for row in rows), batch_size)
         for rows in batches:
-            images = list(islice(loaded, len(rows)))
-            with self._precision():
-                batch_maps = model.feature_maps(images)
-            for row, image, levels in zip(rows, images, batch_maps, strict=True):
-                # Boxes are always decoded and suppressed in float32, where rounding flips fewer decisions.
-                maps = [level.float() for level in levels]
-                # A NaN fails every threshold, so it would pass for an image without objects.
-                if maps and not maps[-1].isfinite().all():
-                    raise CacheError(
-                        f"image {scenes[row].image_id}: its feature maps are not finite; check the detector"
-                    )
-                yield row, image, maps, model.find_objects(image, maps, *self._given(scenes[row]))
+            yield dict(zip(rows, islice(loaded, len(rows)), strict=True))
+
+    def _find(
+        self, scenes: Sequence[Scene], images: dict[int, PreprocessedImage], is_mixed: bool
+    ) -> Iterator[Found]:
+        model = self._model
+        with self._precision(is_mixed):
+            batch_maps = model.feature_maps(list(images.values()))
+        for (row, image), levels in zip(images.items(), batch_maps, strict=True):
+            # Boxes are always decoded and suppressed in float32, where rounding flips fewer decisions.
+            maps = [level.float() for level in levels]
+            # A NaN fails every threshold, so it would pass for an image without objects.
+            if maps and not torch.stack([level.sum() for level in maps]).isfinite().all():
+                raise CacheError(
+                    f"image {scenes[row].image_id}: its feature maps are not finite; check the detector"
+                )
+            yield row, image, maps, model.find_objects(image, maps, *self._given(scenes[row]))
 
     def _preprocess(self, scenes: Iterable[Scene], batch_size: int) -> Iterator[PreprocessedImage]:
         detector = self._model.detector
@@ -87,14 +115,20 @@ class Recorder:
         return [torch.from_numpy(array[scene.visible_rows]).to(model.device) for array in known]
 
     def _record(
-        self, scene: Scene, image: PreprocessedImage, maps: list[Tensor], objects: Objects, coverage: Coverage
+        self,
+        scene: Scene,
+        image: PreprocessedImage,
+        maps: list[Tensor],
+        objects: Objects,
+        coverage: Coverage,
+        is_mixed: bool,
     ) -> ImageRecord:
         model, source = self._model, self._header.feature_source
         pairs, chosen = choose_pairs(model, scene, objects, coverage)
         arrays: dict[str, Any] = dict(chosen)
         keep_best = self._options.keep_best if coverage == "best" else None
         try:
-            with self._precision():
+            with self._precision(is_mixed):
                 scored = score_in_chunks(model, objects, pairs, source, self._as_stored, keep_best)
         except CacheError as error:
             raise CacheError(f"image {scene.image_id}: {error}") from None
@@ -130,8 +164,7 @@ class Recorder:
         mean, matrix = self._projection
         return (features - mean) @ matrix
 
-    def _precision(self) -> AbstractContextManager[Any]:
-        is_mixed = self._header.precision == "mixed"
+    def _precision(self, is_mixed: bool) -> AbstractContextManager[Any]:
         return torch.autocast(self._model.device.type, torch.float16, enabled=is_mixed)
 
 

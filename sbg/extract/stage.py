@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
-import torch
 
 from sbg.cache_schema import (
     Cache,
@@ -21,7 +20,7 @@ from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
 from sbg.console import note, progress
 from sbg.datasets import SPLITS, Dataset, Scene, check_images, fingerprint, load_dataset
-from sbg.devices import World, join_world
+from sbg.devices import World, exact_convolutions, join_world, naming_a_full_gpu
 from sbg.errors import UserError
 from sbg.extract.plan import USUAL_DETECTIONS, SplitPlan
 from sbg.extract.probes import choose_precision, fit_projection, spread
@@ -38,6 +37,7 @@ PART_IMAGES = 256
 _MIXED_PRECISION_FROM = 5000
 
 
+@naming_a_full_gpu("lower extract.batch_size")
 def extract(
     settings: Settings,
     splits: Sequence[str] | None = None,
@@ -65,10 +65,7 @@ def extract(
             )
     project = Project(settings, dataset)
     require_current(project, "model")
-    with (
-        join_world() as world,
-        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-    ):
+    with join_world() as world, exact_convolutions():
         unlabelled = settings.model_copy(update={"model": settings.model.model_copy(update={"label": None})})
         model = load_model(unlabelled, dataset.classes, dataset.predicates).to(world.device)
         model.detector.store_outputs(settings.frozen_outputs)
@@ -113,7 +110,10 @@ def extract(
         cache.require_header(_as_begun(wanted, cache))
         plans = plan_for(cache.header)
         recorder = Recorder(model, cache.header, settings.extract, cache.projection())
-        return {plan.name: _write_split(cache, recorder, plan, world) for plan in plans}
+        manifests = {plan.name: _write_split(cache, recorder, plan, world) for plan in plans}
+        if recorder.overflows:
+            note(f"{recorder.overflows:,} batches overflowed in mixed precision, and were done in float32.")
+        return manifests
 
 
 def _describe(model: SceneGraphModel, dataset: Dataset, settings: Settings) -> Header:
@@ -222,14 +222,16 @@ def _create_cache(
     if header.feature_width < full_width:
         if projection is None:
             projection = (
-                fit_projection(model, header, train)
+                fit_projection(model, header, settings.extract, train)
                 if train
                 else Projection.random(full_width, header.feature_width)
             )
         tables |= projection.tables()
     is_long_job = model.detector.strides and sum(map(len, dataset.splits.values())) >= _MIXED_PRECISION_FROM
     if model.device.type == "cuda" and is_long_job and val and settings.extract.mixed_precision:
-        header = header.model_copy(update={"precision": choose_precision(model, header, val)})
+        header = header.model_copy(
+            update={"precision": choose_precision(model, header, settings.extract, val)}
+        )
     lineage = cache_lineage(project, model.task, header.precision == "mixed")
     Cache.open_or_create(settings.cache, header.model_copy(update={"lineage": lineage}), tables)
 

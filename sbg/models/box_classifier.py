@@ -43,8 +43,8 @@ class BoxClassifier(nn.Linear):
         around = average_cells(maps, enlarged, self._strides, self._aligned, grid=1)
         return torch.cat([inside, inside - around, _shape(boxes, size)], dim=1)
 
-    def fit(self, features: Tensor, labels: Tensor) -> None:
-        """Fit it with a ridge penalty to the `features` of true boxes, and freeze it."""
+    def fit(self, features: Tensor, labels: Tensor, views: int = 1) -> None:
+        """Fit it with a ridge penalty to the `features` of true boxes, each in so many `views`. Freeze it."""
         spread, mean = torch.std_mean(features, dim=0, correction=0)
         # The floor keeps a channel that hardly fired from blowing up on a new image.
         if self._reads_shape:
@@ -58,7 +58,7 @@ class BoxClassifier(nn.Linear):
         self.weight.zero_()
         self.bias.copy_((labels.bincount(minlength=len(self.bias)) + 0.01).log())
         self.requires_grad_(True)
-        decay = min(_PENALTY / len(labels), _MOST_DECAY)
+        decay = min(_PENALTY * views / len(labels), _MOST_DECAY)
         optimiser = torch.optim.Adam([self.weight], _RATE, weight_decay=decay)
         optimiser.add_param_group({"params": self.bias, "weight_decay": 0})
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)

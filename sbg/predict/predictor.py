@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sbg.cache_schema.conventions import BoxFormat
 from sbg.cache_schema.record import as_numpy
-from sbg.devices import pick_device
+from sbg.devices import exact_convolutions, naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
 from sbg.models.detectors.matched import MatchedDetector
@@ -32,6 +32,7 @@ class Predictor:
         remarks: what its user should know of how it was put together.
     """
 
+    @naming_a_full_gpu("stop what else uses it")
     def __init__(
         self,
         model: SceneGraphModel,
@@ -69,6 +70,8 @@ class Predictor:
             raise UserError(f"the model has no detector, so it needs each image's boxes; {fix}")
 
     @torch.no_grad()
+    @exact_convolutions()
+    @naming_a_full_gpu("stop what else uses it")
     def graph(
         self,
         image: ImageLike,

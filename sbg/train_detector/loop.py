@@ -1,8 +1,7 @@
 """The optimiser and training loop of a detector from either library. The loop continues after a kill."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,10 +32,9 @@ class Learner:
     """All that the training loop needs.
 
     Attributes:
-        steps: takes one optimiser step for each batch and yields its loss. It raises
-            `FloatingPointError` when that is not finite.
+        loss: the mean over some images. It may raise `FloatingPointError` for one that is not finite.
         zooms: whether its images are jittered in size.
-        finish: fits what the steps do not.
+        finish: fits what the loss does not.
     """
 
     detector: Detector
@@ -44,7 +42,7 @@ class Learner:
     scheduler: LRScheduler
     iterations: int
     batch_size: int
-    steps: Callable[[Iterator[list[Example]]], Generator[float, None, None]]
+    loss: Callable[[list[Example]], Tensor]
     zooms: bool = True
     finish: Callable[[], None] | None = None
 
@@ -75,17 +73,29 @@ def prepare_training(detector: nn.Module, recipe: Recipe, iterations: int) -> tu
     return optimizer, LambdaLR(optimizer, rate)
 
 
-def take_step(optimizer: Optimizer, loss: Tensor) -> float:
-    """One of `Learner.steps`."""
-    if not loss.isfinite():
+def take_step(learner: Learner, batch: list[Example], images_at_once: int) -> float:
+    """One optimiser step, and its loss. Gradients add up, so only `images_at_once` hold activations."""
+    learner.optimizer.zero_grad()
+    total = 0.0
+    for start in range(0, len(batch), images_at_once):
+        images = batch[start : start + images_at_once]
+        loss = learner.loss(images) * (len(images) / len(batch))
+        loss.backward()
+        total += loss.item()
+    if not math.isfinite(total):
         raise FloatingPointError
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return loss.item()
+    learner.optimizer.step()
+    return total
 
 
-def fit(learner: Learner, batches: Batches, state_path: Path, run: dict[str, Any], force: bool) -> None:
+def fit(
+    learner: Learner,
+    batches: Batches,
+    images_at_once: int,
+    state_path: Path,
+    run: dict[str, Any],
+    force: bool,
+) -> None:
     """Train to the end. `run` says what is being trained, and only an equal run is continued."""
     parts = {"detector": learner.detector, "optimizer": learner.optimizer, "scheduler": learner.scheduler}
     resume_file = ResumeFile(state_path, parts, SAVE_INTERVAL_SECONDS, run)
@@ -98,24 +108,27 @@ def fit(learner: Learner, batches: Batches, state_path: Path, run: dict[str, Any
             f"{state_path}: holds an unfinished training with other settings or data; "
             "restore those to finish it, or add --force to start afresh"
         )
-    with closing(learner.steps(batches.between(start, learner.iterations))) as steps:
-        for iteration in progress(range(start + 1, learner.iterations + 1), "Training the detector"):
-            # The libraries sample anchors and proposals from the global generator.
-            torch.manual_seed(run["seed"] * learner.iterations + iteration)
-            try:
-                losses.append(next(steps))
-            except FloatingPointError:
-                raise UserError(
-                    f"the detector's loss is not finite at iteration {iteration}; "
-                    "try another --seed, or a lower SOLVER.BASE_LR in a detectron2 config"
-                ) from None
-            learner.scheduler.step()
-            log_scalars("train-detector", iteration, {"loss": losses[-1]})
-            if len(losses) * _LOSS_REPORTS >= learner.iterations:
-                note(f"Iteration {iteration}: loss {sum(losses) / len(losses):.3f}")
-                losses.clear()
-            if resume_file.is_due:
-                resume_file.save(iteration=iteration)
+    learner.detector.train()
+    shown = progress(
+        batches.between(start, learner.iterations), "Training the detector", learner.iterations - start
+    )
+    for iteration, batch in enumerate(shown, start + 1):
+        # The libraries sample anchors and proposals from the global generator.
+        torch.manual_seed(run["seed"] * learner.iterations + iteration)
+        try:
+            losses.append(take_step(learner, batch, images_at_once))
+        except FloatingPointError:
+            raise UserError(
+                f"the detector's loss is not finite at iteration {iteration}; "
+                "try another --seed, or a lower SOLVER.BASE_LR in a detectron2 config"
+            ) from None
+        learner.scheduler.step()
+        log_scalars("train-detector", iteration, {"loss": losses[-1]})
+        if len(losses) * _LOSS_REPORTS >= learner.iterations:
+            note(f"Iteration {iteration}: loss {sum(losses) / len(losses):.3f}")
+            losses.clear()
+        if resume_file.is_due:
+            resume_file.save(iteration=iteration)
     if learner.finish:
         torch.manual_seed(run["seed"])
         learner.finish()

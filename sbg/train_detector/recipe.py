@@ -120,6 +120,10 @@ _DENSE = replace(
 )
 
 
+def images_at_once(settings: Settings) -> int:
+    return settings.detector.images_at_once or (1 if settings.model.preset == "paper" else 2)
+
+
 def choose_recipe(settings: Settings) -> Recipe:
     backbone = settings.detector.backbone
     if backbone == TINY:

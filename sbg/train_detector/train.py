@@ -10,7 +10,7 @@ import torch
 from sbg.cache_schema.matching import MATCH_IOU
 from sbg.console import note, progress
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset, read_image
-from sbg.devices import pick_device
+from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou
 from sbg.models.detectors.backbone import SIDES, is_transformer
@@ -22,7 +22,7 @@ from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 from sbg.train_detector.batches import Batches
 from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
 from sbg.train_detector.loop import Learner, fit
-from sbg.train_detector.recipe import choose_recipe
+from sbg.train_detector.recipe import choose_recipe, images_at_once
 from sbg.train_detector.with_transformer import dense_learner
 
 _WEAKEST_SHOWN = 5
@@ -44,6 +44,7 @@ class TrainedDetector:
     relations_found: float | None = None
 
 
+@naming_a_full_gpu('set detector.images_at_once to 1, or model.preset to "small"')
 def train_detector(
     settings: Settings, *, iterations: int | None = None, out: Path | str | None = None, force: bool = False
 ) -> TrainedDetector:
@@ -70,7 +71,7 @@ def train_detector(
     learner = _make_learner(settings, dataset, iterations, device)
     detector = learner.detector
     detector.store_outputs(settings.frozen_outputs)
-    note(f"Training on {len(scenes):,} images for {learner.iterations:,} iterations ({device}).")
+    note(f"Training on {len(scenes):,} images for {learner.iterations:,} iterations.")
     run = {
         "data": fingerprint(scenes),
         "seed": seed,
@@ -83,7 +84,8 @@ def train_detector(
     batches = Batches(scenes, detector.transform, learner.batch_size, flip, seed, learner.zooms)
     lineage = detector_lineage(Project(settings, dataset.related()), path, iterations)
     pixels = lineage.inputs.get("detector pictures"), lineage.settings.get("data.exif")
-    fit(learner, batches, state_path, run | {"detector": detector.describe(), "pictures": pixels}, force)
+    resumable = run | {"detector": detector.describe(), "pictures": pixels}
+    fit(learner, batches, images_at_once(settings), state_path, resumable, force)
     save_detector(detector, path, dataset.classes, run | {"lineage": lineage.model_dump()})
     state_path.unlink(missing_ok=True)
 

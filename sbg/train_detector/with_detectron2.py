@@ -1,13 +1,11 @@
-"""Training steps on detectron2's own trainer."""
+"""The learners of detectron2's models."""
 
-from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
-from detectron2.engine import SimpleTrainer
 from detectron2.solver import build_lr_scheduler, build_optimizer
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
@@ -28,8 +26,7 @@ from sbg.train_detector.recipe import Recipe
 def preset_learner(config: DetectorConfig, recipe: Recipe, iterations: int, device: torch.device) -> Learner:
     detector = Detectron2Detector(preset_config(config)).to(device)
     optimizer, scheduler = prepare_training(detector, recipe, iterations)
-    steps = partial(_steps, detector, optimizer)
-    return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, steps)
+    return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, partial(_loss, detector))
 
 
 def config_learner(
@@ -51,8 +48,8 @@ def config_learner(
     if start or config.MODEL.WEIGHTS:
         _start_from(detector, start or _fetch(config.MODEL.WEIGHTS))
     optimizer = build_optimizer(config, detector.to(device).model)
-    scheduler, steps = build_lr_scheduler(config, optimizer), partial(_steps, detector, optimizer)
-    return Learner(detector, optimizer, scheduler, solver.MAX_ITER, solver.IMS_PER_BATCH, steps)
+    scheduler, loss = build_lr_scheduler(config, optimizer), partial(_loss, detector)
+    return Learner(detector, optimizer, scheduler, solver.MAX_ITER, solver.IMS_PER_BATCH, loss)
 
 
 def _fetch(address: str) -> Path:
@@ -81,14 +78,9 @@ def _start_from(detector: Detectron2Detector, path: Path) -> None:
     note(f"Starting from {path}, which fills {len(fitting)} of the model's {len(ours)} tensors.")
 
 
-def _steps(
-    detector: Detectron2Detector, optimizer: torch.optim.Optimizer, batches: Iterator[list[Example]]
-) -> Generator[float, None, None]:
-    trainer = SimpleTrainer(detector.model, (list(map(_as_input, batch)) for batch in batches), optimizer)
-    with EventStorage() as storage:
-        while True:
-            trainer.run_step()
-            yield storage.history("total_loss").latest()
+def _loss(detector: Detectron2Detector, batch: list[Example]) -> torch.Tensor:
+    with EventStorage():  # The model logs into one.
+        return torch.stack(list(detector.model(list(map(_as_input, batch))).values())).sum()
 
 
 def _as_input(example: Example) -> dict[str, Any]:

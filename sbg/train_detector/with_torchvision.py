@@ -1,13 +1,11 @@
-"""Training steps for torchvision's Faster R-CNN."""
-
-from collections.abc import Generator, Iterator
+"""The learner of torchvision's Faster R-CNN."""
 
 import torch
 
 from sbg.models.detectors.config import DetectorConfig
 from sbg.models.detectors.faster_rcnn import FasterRcnnDetector
 from sbg.train_detector.batches import Example
-from sbg.train_detector.loop import Learner, prepare_training, take_step
+from sbg.train_detector.loop import Learner, prepare_training
 from sbg.train_detector.recipe import Recipe
 
 
@@ -15,14 +13,12 @@ def preset_learner(config: DetectorConfig, recipe: Recipe, iterations: int, devi
     detector = FasterRcnnDetector(config).to(device)
     optimizer, scheduler = prepare_training(detector, recipe, iterations)
 
-    def steps(batches: Iterator[list[Example]]) -> Generator[float, None, None]:
-        detector.train()
-        for batch in batches:
-            sizes = [example.image.size for example in batch]
-            targets = [{"boxes": item.boxes.to(device), "labels": item.labels.to(device)} for item in batch]
-            yield take_step(optimizer, detector.loss(_stack(batch).to(device), sizes, targets))
+    def loss(batch: list[Example]) -> torch.Tensor:
+        sizes = [example.image.size for example in batch]
+        targets = [{"boxes": item.boxes.to(device), "labels": item.labels.to(device)} for item in batch]
+        return detector.loss(_stack(batch).to(device), sizes, targets)
 
-    return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, steps)
+    return Learner(detector, optimizer, scheduler, iterations, recipe.batch_size, loss)
 
 
 def _stack(batch: list[Example]) -> torch.Tensor:

@@ -1,6 +1,6 @@
-"""Training steps for the dense detector on a frozen vision transformer."""
+"""The learner of the dense detector on a frozen vision transformer."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from sbg.datasets import Scene
 from sbg.models.box_classifier import MOST_IMAGES
 from sbg.models.detectors.dense import DenseConfig, DenseDetector
 from sbg.train_detector.batches import Batches, Example
-from sbg.train_detector.loop import Learner, prepare_training, take_step
+from sbg.train_detector.loop import Learner, prepare_training
 from sbg.train_detector.recipe import Recipe
 
 
@@ -21,7 +21,7 @@ def dense_learner(
     device: torch.device,
     scenes: Sequence[Scene],
 ) -> Learner:
-    """The steps train the dense head. The classifier is then fitted to the boxes of the training `scenes`."""
+    """The loss trains the dense head. The classifier is then fitted to the boxes of the training `scenes`."""
     detector = DenseDetector(config).to(device)
     optimizer, scheduler = prepare_training(detector, recipe, iterations)
 
@@ -29,11 +29,8 @@ def dense_learner(
         assert example.image.pixels is not None
         return detector.feature_maps(example.image.pixels[None].to(device)), example.boxes.to(device)
 
-    def steps(batches: Iterator[list[Example]]) -> Generator[float, None, None]:
-        detector.train()
-        for batch in batches:
-            losses = [detector.loss(*inputs(example), example.image.size) for example in batch]
-            yield take_step(optimizer, torch.stack(losses).sum())
+    def loss(batch: list[Example]) -> Tensor:
+        return torch.stack([detector.loss(*inputs(example), example.image.size) for example in batch]).mean()
 
     def fit_classifier() -> None:
         count = min(len(scenes), MOST_IMAGES)
@@ -51,7 +48,7 @@ def dense_learner(
         scheduler,
         iterations,
         recipe.batch_size,
-        steps,
+        loss,
         zooms=False,
         finish=fit_classifier,
     )

@@ -13,6 +13,7 @@ from sbg.cache_schema.matching import match_detections
 from sbg.cache_schema.prefetch import prefetch
 from sbg.datasets import Scene, read_image
 from sbg.models.batch import ObjectBatch
+from sbg.models.box_classifier import BoxClassifier
 from sbg.models.detectors.base import PreprocessedImage
 from sbg.models.model import SceneGraphModel, rescale
 from sbg.models.sampling import (
@@ -69,10 +70,15 @@ class Example:
 
 
 class Examples:
-    """Computes views and examples on demand, and keeps the first 2 GB of them on the model's device."""
+    """Computes views and examples on demand, and keeps the first 2 GB of them on the model's device.
+
+    Attributes:
+        box_classifiers: by image id, what classifies its boxes in place of the model's own.
+    """
 
     def __init__(self, model: SceneGraphModel) -> None:
         self.model = model
+        self.box_classifiers: dict[str, BoxClassifier] = {}
         self._views: dict[tuple[str, bool], View] = {}
         self._examples: dict[tuple[str, bool], Example] = {}
         self._room = _KEPT_BYTES
@@ -142,7 +148,9 @@ class Examples:
         model, maps, size = self.model, view.maps, view.image.size
         boxes, labels, logits = torch.tensor(view.boxes, device=model.device), view.labels, None
         detected = None
-        if model.task == "sgcls":
+        if classifier := self.box_classifiers.get(view.scene.image_id):
+            logits = classifier(classifier.features(maps, boxes, size))
+        elif model.task == "sgcls":
             logits = model.classify_boxes(maps, boxes, size)
         elif model.task == "sgdet":
             found = model.detector.detect(maps, size)

@@ -9,19 +9,19 @@ import torch
 
 from sbg import starter
 from sbg.cache_schema import Lineage
-from sbg.console import note, progress
+from sbg.console import note
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset
 from sbg.datasets.splits import validation_sample
-from sbg.devices import World, join_world
+from sbg.devices import World, join_world, naming_a_full_gpu
 from sbg.errors import UserError
 from sbg.files import replacing
-from sbg.models.box_classifier import MOST_IMAGES, BoxClassifier
 from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.models.weights import load_weights, read_header, save_weights, trained_method
 from sbg.project import Project, outdated, require_current
 from sbg.project.records import model_lineage, read_model_lineage, training_data
 from sbg.settings import NO_DEBIASING, Settings, TrainSettings
+from sbg.train_sgg.box_classifier import fit_box_classifier
 from sbg.train_sgg.build import build_model
 from sbg.train_sgg.counts import Counts
 from sbg.train_sgg.examples import Examples
@@ -32,9 +32,9 @@ from sbg.train_sgg.validation import validate
 from sbg.weight_files import digest
 
 _RESUME_VERSION = 2
-_IMAGES_AT_ONCE = 16
 
 
+@naming_a_full_gpu('set model.preset to "small" and lower train.batch_size')
 def train_sgg(settings: Settings, on_step: StepHook | None = None, *, force: bool = False) -> SceneGraphModel:
     """Train the model of `settings`, save it as `settings.model.weights` and return it, frozen.
 
@@ -86,7 +86,7 @@ def _train(project: Project, dataset: Dataset, world: World, on_step: StepHook |
     model.detector.store_outputs(settings.frozen_outputs)
     examples = Examples(model.to(world.device))
     if model.box_classifier is not None:
-        _fit_box_classifier(model.box_classifier, examples, train)
+        fit_box_classifier(model.box_classifier, examples, train, recipe.flip)
     method = kind(Setup(recipe=recipe, counts=counts, examples=examples, train=train, val=val, plain=plain))
     method.to(world.device)
     del plain  # It holds a detector of its own.
@@ -105,18 +105,6 @@ def _train(project: Project, dataset: Dataset, world: World, on_step: StepHook |
     if world.rank == 0:
         _save(model, settings, record, lineage)
         resume_path.unlink(missing_ok=True)
-
-
-def _fit_box_classifier(classifier: BoxClassifier, examples: Examples, scenes: list[Scene]) -> None:
-    device = examples.model.device
-    features, labels = [], []
-    chosen = torch.randperm(len(scenes))[:MOST_IMAGES]
-    for indices in progress(chosen.split(_IMAGES_AT_ONCE), "Fitting the box classifier"):
-        for view in examples.views([scenes[index] for index in indices.tolist()]):
-            boxes = torch.tensor(view.boxes, device=device)
-            features.append(classifier.features(view.maps, boxes, view.image.size))
-            labels.append(torch.tensor(view.labels, device=device))
-    classifier.fit(torch.cat(features), torch.cat(labels))
 
 
 def _plain_model(project: Project, dataset: Dataset, world: World) -> SceneGraphModel:

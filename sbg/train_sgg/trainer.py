@@ -55,7 +55,10 @@ class Trainer:
         self.examples, self.method, self.recipe = examples, method, method.recipe
         self.train, self.val, self.world = method.train_scenes, val, world
         self.relation = examples.model.relation
-        self.trainee = copy.deepcopy(self.relation) if self.recipe.keep_best_average else self.relation
+        self.trainee = self.relation
+        if self.recipe.keep_best_average:
+            # `to` puts a copied LSTM's weights back into the one block that cuDNN wants.
+            self.trainee = copy.deepcopy(self.relation).to(world.device)
         self.optimiser = self._make_optimiser()
         self.step = 0
         self.history: list[dict[str, float]] = []

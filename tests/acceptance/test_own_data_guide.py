@@ -51,6 +51,9 @@ def test_from_20_images_to_a_table_and_a_new_graph(tmp_path):
     assert set(metrics["task"]) == {"sgdet"}
     assert metrics.loc[["none", "sbg-balanced"], "value"].min() > 20
     graph = json.loads((tmp_path / "graphs/new.json").read_bytes())
-    assert graph["method"] == "sbg-balanced"
+    assert graph["method"] == "none"
+    assert "sbg-balanced is left out" in printed
     assert graph["relations"][0]["predicate"] in PREDICATES
     assert (tmp_path / "graphs/new.graph.png").is_file()
+    run_block("sbg predict new.jpg --strength 1", tmp_path)
+    assert json.loads((tmp_path / "graphs/new.json").read_bytes())["method"] == "sbg-balanced"

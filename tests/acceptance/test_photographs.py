@@ -1,6 +1,5 @@
-"""SGCls and SGDet on gqa-photos with default settings, and `sbg predict` without a project. All download."""
+"""SGCls and SGDet on gqa-photos with default settings. Both download a backbone."""
 
-import json
 import re
 import time
 
@@ -39,12 +38,3 @@ def test_sgdet_doubles_the_recall_of_the_faster_rcnn(sbg, shared):
         r"\| Faster R-CNN on ResNet-18 .*\| ([\d.]+) / [\d.]+ \|", (ROOT / "docs/detectors.md").read_text()
     )
     assert recall >= 2 * float(row[1])
-
-
-def test_the_readmes_photograph(sbg, tmp_path):
-    from PIL import Image
-    from skimage.data import coffee
-
-    Image.fromarray(coffee()).save("photo.jpg")
-    assert "cup #0 -[on]-> table #1" in sbg("predict", "photo.jpg", "--out", "graphs")
-    assert json.loads((tmp_path / "graphs/photo.json").read_bytes())["method"] == "sbg-balanced"

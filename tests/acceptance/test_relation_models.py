@@ -58,6 +58,7 @@ def test_layout_alone_reaches_its_recall(sbg, shared, tmp_path, benchmark_name, 
 def test_each_model_learns_from_photographs(sbg, shared, tmp_path, name, task, least_recall, training):
     data = shared / "data" / "gqa200"
     options = [data, "--splits", data / "split-photos.json", "--model", name, "--task", task]
+    options += ["--backbone", "resnet18.a1_in1k"] * (task == "sgcls")
     metrics, _ = scored(sbg, tmp_path / f"photos-{name}-{task}", *options, training=training)
     assert metrics["none", "R", 100] >= least_recall
 

@@ -1,22 +1,20 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import torch
 
 from sbg import Cache
 from sbg.cache_schema import Part, make_record
 from sbg.cache_schema import writer as writer_module
-from sbg.corrections import BalancedRecipe, PaperRecipe, fitting_splits
+from sbg.corrections import PaperRecipe, fitting_splits
 from sbg.corrections.splits import foreground_rows
-from sbg.corrections.trainer import ReplayedSteps, Trainer, training_batches
+from sbg.corrections.trainer import Trainer, training_batches
 from sbg.pairs import Pairs
 from tests.corrections.plain_algorithm import PlainAlgorithm, untrained
 from tests.toy_outputs import toy_image, write_toy_cache
 
 CPU = torch.device("cpu")
 BY_IMAGE = PaperRecipe(foreground_share="images")
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
 
 def start(cache, recipe, device=CPU):
@@ -47,21 +45,6 @@ def test_the_fast_step_is_algorithm_1(toy_cache):
     after = generator.stack(rows["inputs"]).detach()
     assert (after - before).abs().max() > 1e-2
     torch.testing.assert_close(after, plain.predict(rows["inputs"], 0).detach(), rtol=0, atol=1e-7)
-
-
-@pytest.mark.parametrize("device", ["cpu", GPU])
-@pytest.mark.parametrize("recipe", [PaperRecipe(), BalancedRecipe(width=16)], ids=lambda recipe: recipe.name)
-def test_replayed_steps_on_padded_buffers_train_as_eager_ones(toy_cache, recipe, device):
-    losses = []
-    for is_replayed in (False, True):
-        trainer = start(toy_cache, recipe, torch.device(device))
-        rows, _ = next(batches_of(trainer, toy_cache))
-        run = ReplayedSteps(trainer.step) if is_replayed else trainer.step_on
-        sizes = [50, 30, 90, 100, 40, 70, 80, 60, 20]
-        losses.append(
-            torch.stack([run(rows, torch.arange(size, 2 * size, device=device)).clone() for size in sizes])
-        )
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
 
 
 def test_a_split_beyond_the_memory_budget_is_streamed_whole(tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -110,7 +111,37 @@ def test_mixed_precision_is_chosen_only_where_no_metric_moves(
         return logits, features
 
     monkeypatch.setattr(SceneGraphModel, "score_pairs", faulty)
-    assert probes.choose_precision(model, Cache(extracted / "cache.zarr").header, scenes[:3]) == expected
+    assert (
+        probes.choose_precision(model, Cache(extracted / "cache.zarr").header, ExtractSettings(), scenes[:3])
+        == expected
+    )
+
+
+@pytest.mark.parametrize("method", ["feature_maps", "score_pairs"])
+def test_a_batch_that_overflows_later_is_done_in_float32(extracted, model_and_scenes, monkeypatch, method):
+    model, scenes = model_and_scenes
+    cache, calls, original = (
+        Cache(extracted / "cache.zarr"),
+        itertools.count(),
+        getattr(SceneGraphModel, method),
+    )
+
+    def overflowing_once(*arguments):
+        result = original(*arguments)
+        if torch.is_autocast_enabled("cpu") and next(calls) == 1:
+            (result[0][0] if method == "feature_maps" else result[0]).fill_(torch.inf)
+        return result
+
+    monkeypatch.setattr(SceneGraphModel, method, overflowing_once)
+    header = cache.header.model_copy(update={"precision": "mixed"})
+    recorder = Recorder(model, header, ExtractSettings(), cache.projection())
+    records = dict(recorder.records(scenes[:2], "all"))
+    exact = next(cache.parts("test"))
+    assert recorder.overflows == 1
+    assert [np.array_equal(records[row].logits, exact.slice(row, row + 1).logits) for row in (0, 1)] == [
+        False,
+        True,
+    ]
 
 
 def test_options_shape_the_cache(project, sbg):

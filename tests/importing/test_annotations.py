@@ -79,7 +79,7 @@ def test_the_four_commands_of_the_readme_give_a_corrected_table(sbg, splits):
     write_annotations(Path("datasets/vg"), splits)
     for split in ("val", "test"):
         write_results(Path("inference", split), splits[split], zipped=False)
-    commands = code_blocks("README.md")[1].splitlines()
+    commands = code_blocks("README.md")[2].splitlines()
     assert commands == code_blocks("docs/import-results.md")[0].splitlines()
     assert len(commands) == 4
     printed = "".join(sbg(*shlex.split(command)[1:]) for command in commands)

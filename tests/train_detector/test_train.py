@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from benchmarks.detector_memory import saved_bytes
 from sbg.datasets import load_dataset, read_image
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou
@@ -15,6 +17,7 @@ from sbg.models.detectors.build import build_detector
 from sbg.settings import load_settings
 from sbg.train_detector import loop, train_detector
 from sbg.train_detector.batches import Batches
+from sbg.train_detector.recipe import images_at_once
 from tests.train_detector.projects import KINDS, write_project
 
 
@@ -173,3 +176,29 @@ def test_without_detectron2_the_message_gives_the_install_command(tmp_path, refu
     assert "conda install -c conda-forge" in refused("train-detector", "--config", config)
     with pytest.raises(UserError, match="conda install -c conda-forge"):
         build_detector(load_settings(config), ())
+
+
+@pytest.mark.parametrize("at_once", [1, 2, 8])
+def test_accumulated_gradients_give_the_step_of_the_whole_batch(at_once):
+    torch.manual_seed(0)
+    layer, batch = torch.nn.Linear(3, 1), list(torch.randn(5, 3))
+    optimizer = torch.optim.SGD(layer.parameters(), 1)
+    learner = loop.Learner(
+        layer, optimizer, None, 1, 5, lambda rows: layer(torch.stack(rows)).square().mean()
+    )
+    whole = learner.loss(batch)
+    wanted = layer.weight - torch.autograd.grad(whole, layer.weight)[0]
+    assert loop.take_step(learner, batch, at_once) == pytest.approx(whole.item())
+    torch.testing.assert_close(layer.weight, wanted)
+    with pytest.raises(FloatingPointError):
+        loop.take_step(replace(learner, loss=lambda _: layer.weight.sum() / 0), batch, at_once)
+    torch.testing.assert_close(layer.weight, wanted)
+
+
+def test_preset_paper_holds_the_activations_of_one_image(tmp_path):
+    settings = load_settings(write_project(tmp_path, "torchvision", 1, 1, 1)).override(
+        "model", preset="paper"
+    )
+    assert images_at_once(settings) == 1
+    assert images_at_once(settings.override("detector", images_at_once=4)) == 4
+    assert saved_bytes(1, is_small=True)[0] < 0.55 * saved_bytes(2, is_small=True)[0]

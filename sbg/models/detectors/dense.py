@@ -31,7 +31,7 @@ _PROPOSAL_NMS_IOU = 0.7
 _LEAST_RADIUS = 0.72
 _BOX_LOSS_WEIGHT = 2
 # A constant, so that a box counts the same in a crowded image as in an empty one.
-_LOSS_DIVISOR = 40
+_LOSS_DIVISOR = 10
 
 
 @dataclass(frozen=True)

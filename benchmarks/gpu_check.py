@@ -1,0 +1,230 @@
+"""Every command on the GPU, its metrics against the CPU's, its peak memory, and three ratios of speed.
+
+make gpu-check, or python -m benchmarks.gpu_check
+
+It downloads nothing. A fault or a metric that differs gives exit status 1; a missed speed is only reported.
+"""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import click
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks import detector_memory, extract
+from benchmarks.generated_cache import write_cache
+from benchmarks.train_bgan import seconds, time_plain_algorithm
+from sbg import cli
+from sbg.datasets import load_dataset
+from sbg.datasets.synthetic import write_scenes
+from sbg.devices import describe_device, pick_device
+from sbg.evaluate import evaluate
+from sbg.settings import load_settings, save_settings
+from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_generator
+from tests.toy_outputs import save_npz, toy_image
+
+MODELS = {"predcls": "transformer", "sgcls": "motif", "sgdet": "vctree"}
+# In points of the mean over all metrics. One rare relation that flips in a tie moves some by a point.
+SAME_WORK, OTHER_RANDOM_NUMBERS = 0.3, 5
+
+on_the_cpu = partial(patch.object, torch.cuda, "is_available", lambda: False)
+
+
+class Check:
+    def __init__(self, is_small):
+        self.is_small, self.rows, self.log = is_small, [], io.StringIO()
+
+    def size(self, full, small):
+        return small if self.is_small else full
+
+    def add(self, what, value, unit, target="", verdict="ok"):
+        self.rows.append({"what": what, "value": value, "unit": unit, "target": target, "verdict": verdict})
+
+    def at_most(self, what, value, unit, limit, verdict="failed"):
+        self.add(what, value, unit, f"at most {limit}", "ok" if value <= limit else verdict)
+
+    def ratio(self, what, value, target):
+        self.add(what, value, "times", f"at least {target}", "ok" if value >= target else "missed")
+
+    @contextmanager
+    def part(self, name):
+        """In a folder of its own. A fault ends this part alone."""
+        print(f"Checking {name}", file=sys.stderr, flush=True)
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            try:
+                with redirect_stdout(self.log), redirect_stderr(self.log):
+                    yield
+            except Exception:
+                self.add(name, None, "", verdict="failed")
+                self.rows[-1]["error"] = traceback.format_exc()
+
+    def sbg(self, *arguments):
+        """Runs a command, and keeps its time and peak memory if that was on the GPU."""
+        run = partial(cli.main, list(map(str, arguments)), standalone_mode=False)
+        if pick_device().type != "cuda":
+            run()
+            return
+        torch.cuda.reset_peak_memory_stats()
+        self.add(" ".join(map(str, ["sbg", *arguments])), seconds(run), "s")
+        self.rows[-1]["peak GB"] = torch.cuda.max_memory_allocated() / 1e9
+
+    def compare(self, what, folder, methods, limit):
+        tables = (pd.read_csv(f"{each}/summary.csv", index_col="method") for each in ("results", folder))
+        ours, theirs = (table.loc[methods].filter(like="@") for table in tables)
+        gap = float((ours - theirs).abs().mean(axis=1).max())
+        self.at_most(f"{what} against the CPU's", gap, "points", limit)
+
+    def pipeline(self, task):
+        data = write_scenes(Path("scenes"), *self.size((200, 60, 150), (12, 6, 6)))
+        self.sbg("init", data, "--backbone=tiny", f"--task={task}", f"--model={MODELS[task]}")
+        save_settings(load_settings().override("train", iterations=self.size(60, 3)), "sbg.toml")
+        if task == "sgdet":
+            self.sbg("train-detector", f"--iterations={self.size(200, 60)}")
+        self.sbg("train-sgg")
+        self.sbg("extract", "--features=backbone")
+        for recipe in ("balanced", "paper"):
+            self.sbg("train-bgan", f"--recipe={recipe}", f"--iterations={self.size(200, 7)}")
+        self.sbg("eval", "--method=inf", *["--no-report"] * (task != "predcls"))
+        scene = load_dataset(load_settings().data).splits["test"][0]
+        given = {scene.file_name: {"boxes": scene.boxes.tolist(), "labels": scene.labels.tolist()}}
+        Path("boxes.json").write_text(json.dumps(given))
+        self.sbg(
+            "predict",
+            os.path.relpath(scene.image_path),
+            "--boxes=boxes.json",
+            f"--task={task}",
+            "--strength=1",
+        )
+        with on_the_cpu():
+            self.sbg("eval", "--method=inf", "--out=scored", "--no-report")
+            self.sbg("extract", "--split=test", "--features=backbone", "--cache=cpu.zarr")
+            self.sbg("eval", "--cache=cpu.zarr", "--out=extracted", "--no-report")
+        self.compare(f"{task}: eval", "scored", slice(None), SAME_WORK)
+        self.compare(f"{task}: extract", "extracted", ["none"], SAME_WORK)
+        if task == "predcls":
+            self.further_commands()
+
+    def further_commands(self):
+        self.sbg("run")
+        self.sbg("table", "results", "--out=table")
+        self.sbg("cache", "verify")
+        self.sbg("ablate", "--table=12", "--seeds=1", f"--iterations={self.size(20, 2)}")
+        with on_the_cpu():
+            self.sbg("train-bgan", f"--iterations={self.size(200, 7)}")
+            self.sbg("eval", "--out=trained", "--no-report")
+        self.compare("train-bgan", "trained", ["sbg-balanced"], OTHER_RANDOM_NUMBERS)
+        if (gpus := torch.cuda.device_count()) == 1:
+            self.add("extract under torchrun, which needs two GPUs", None, "", verdict="skipped")
+            return
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"]
+        options = ["--split=test", "--features=backbone", "--part-images=8", "--cache=shared.zarr"]
+        subprocess.run([*launch, "-m", "sbg", "extract", *options], check=True, timeout=120)
+        self.sbg("eval", "--cache=shared.zarr", "--out=shared", "--no-report")
+        self.compare(f"extract on {gpus} GPUs with NCCL", "shared", ["none"], SAME_WORK)
+
+    def imported(self):
+        rng = np.random.default_rng(0)
+        self.sbg(
+            "import",
+            save_npz(Path("test.npz"), [toy_image(rng, row) for row in range(20)]),
+            "--split=test",
+            "--task=predcls",
+        )
+        self.sbg("eval", "--no-report")
+
+    def demo(self):
+        if not self.is_small:
+            self.sbg("demo")
+            return
+        few = {"write_scenes": partial(write_scenes, train=12, val=6, test=4), "_BGAN_ITERATIONS": 2}
+        with patch.multiple("sbg.demo", _SGG_ITERATIONS=2, **few):
+            self.sbg("demo")
+
+    def stages_2_and_3(self):
+        images = self.size({"train": 5000, "val": 256, "test": 2048}, {"train": 16, "val": 8, "test": 8})
+        cache, recipe = write_cache(Path("cache.zarr"), images), PaperRecipe(iterations=self.size(4000, 7))
+        generator = train_generator(cache, BalancedRecipe(iterations=self.size(50, 2)), 0)  # Also warms up.
+        ours = seconds(lambda: train_generator(cache, recipe, 0))
+        self.at_most("train-bgan --recipe paper", ours, "s", 10, "missed")
+        self.ratio(
+            "train-bgan over the plain algorithm",
+            time_plain_algorithm(cache, recipe, pick_device()) / ours,
+            8,
+        )
+        ours = seconds(lambda: evaluate(cache, [generator]))
+        with on_the_cpu():
+            self.ratio("eval over the CPU", seconds(lambda: evaluate(cache, [generator])) / ours, 1)
+
+    def paper_size(self):
+        figures = extract.compare("sgdet", self.size(64, 2), self.is_small)
+        self.ratio(f"extract at the paper's size ({figures.precision}) over plain float32", figures.ratio, 4)
+        self.add(
+            "its logits against plain float32",
+            figures.largest_gap,
+            "of the largest",
+            verdict="ok" if figures.agrees else "failed",
+        )
+        torch.cuda.reset_peak_memory_stats()
+        detector_memory.saved_bytes(images_at_once=1, is_small=self.is_small)
+        self.at_most("train-detector --preset paper", torch.cuda.max_memory_allocated() / 1e9, "GB", 10)
+
+
+PARTS = {task: partial(Check.pipeline, task=task) for task in MODELS} | {
+    "import": Check.imported,
+    "demo": Check.demo,
+    "cache": Check.stages_2_and_3,
+    "paper": Check.paper_size,
+}
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--out",
+    type=click.Path(resolve_path=True, path_type=Path),
+    default="runs/gpu-check.json",
+    show_default=True,
+)
+@click.option("--only", "names", type=click.Choice(list(PARTS)), multiple=True, help="[default: all]")
+@click.option("--small", "is_small", is_flag=True, help="Sizes at which only this script is tested.")
+def main(out, names, is_small):
+    if pick_device().type != "cuda":
+        print(f"No GPU to check. {describe_device()}")
+        return
+    check, started = Check(is_small), time.perf_counter()
+    with warnings.catch_warnings(record=True) as caught:
+        for name in names or PARTS:
+            with check.part(name):
+                PARTS[name](check)
+    fallbacks = [line for line in check.log.getvalue().splitlines() if line.startswith("The CUDA graph")]
+    check.at_most("trainings that gave up their CUDA graph", len(fallbacks), "", 0)
+    check.at_most("this check", time.perf_counter() - started, "s", 480, "missed")
+    report = {
+        "device": describe_device(),
+        "torch": torch.__version__,
+        "small": is_small,
+        "rows": check.rows,
+        "warnings": sorted({*fallbacks, *(str(each.message) for each in caught)}),
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps(report, indent=1) + "\n")
+    table = pd.DataFrame(check.rows).drop(columns="error", errors="ignore")
+    print(report["device"], table.to_string(index=False, na_rep="", float_format="{:.3g}".format), sep="\n")
+    print(*(f"Warning: {line}" for line in report["warnings"]), f"Wrote {out}", sep="\n")
+    sys.exit(any(row["verdict"] == "failed" for row in check.rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Training steps as one CUDA graph. A step is some hundreds of tiny kernels, which take longer to launch
+than to run."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from sbg.console import note
+from sbg.corrections.generator import Batch
+
+_WARM_UP_STEPS = 3
+# The second has another batch and rate than the capture saw.
+_CHECKED_STEPS = 2
+# Atomic sums round differently from run to run.
+_TOLERANCE = 0.02
+
+
+class ReplayedSteps:
+    """Takes `step` on batches that are padded to the largest so far, and replays it where that is proven.
+
+    Args:
+        step: trains on a batch with (rows,) weights, and returns its losses.
+        optimizers: those of the step, which hold every tensor that it changes.
+    """
+
+    def __init__(self, step: Callable[[Batch, Tensor], Tensor], optimizers: Sequence[Optimizer]) -> None:
+        self._step, self._optimizers = step, optimizers
+        self._weights = self._losses = torch.empty(0)
+        self._stream = torch.cuda.Stream()
+        self._is_eager = False
+
+    def __call__(self, examples: Batch, indices: Tensor) -> Tensor:
+        count = len(indices)
+        if count > len(self._weights):
+            # Batches of one size get no padding; growing by a quarter keeps new captures rare for the others.
+            size = count + count // 4 if len(self._weights) else count
+            self._batch = {
+                name: values.new_empty(size, *values.shape[1:]) for name, values in examples.items()
+            }
+            self._weights, self._steps = indices.new_empty(size, dtype=torch.float32), 0
+        padded = functional.pad(indices, (0, len(self._weights) - count))
+        for name, values in examples.items():
+            torch.index_select(values, 0, padded, out=self._batch[name])
+        self._weights.zero_()[:count].fill_(1 / count)
+        self._steps += 1
+
+        if self._steps == _WARM_UP_STEPS + 1 and not self._is_eager:
+            self._capture()
+        if self._is_eager or self._steps <= _WARM_UP_STEPS:
+            return self._eager_step()
+        if self._steps <= _WARM_UP_STEPS + _CHECKED_STEPS:
+            return self._checked_step()
+        self._graph.replay()
+        return self._losses
+
+    def _eager_step(self) -> Tensor:
+        """On the stream of the capture, where optimiser state and library handles must exist before it."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            losses = self._step(self._batch, self._weights)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return losses
+
+    def _capture(self) -> None:
+        random = torch.cuda.default_generators[torch.cuda.current_device()]
+        spare, self._graph = random.clone_state(), torch.cuda.CUDAGraph()
+        try:
+            # A capture that fails leaves its stream current, and the random generator unusable.
+            with torch.cuda.stream(self._stream), torch.cuda.graph(self._graph, stream=self._stream):
+                self._losses = self._step(self._batch, self._weights)
+        except RuntimeError as error:
+            random.graphsafe_set_state(spare)
+            cause = str(error).strip().partition("\n")[0]
+            self._go_on_eagerly(f"could not be captured ({cause})")
+
+    def _checked_step(self) -> Tensor:
+        """An eager step, which a replay from the same state must match."""
+        states = [item for optimizer in self._optimizers for item in optimizer.state.items()]
+        weights = [weight for weight, _ in states]
+        changing = [*weights, *(moment for _, moments in states for moment in moments.values())]
+        saved, random = [tensor.detach().clone() for tensor in changing], torch.cuda.get_rng_state()
+        start = _joined(weights)
+        self._graph.replay()
+        replayed, replayed_losses = _joined(weights), self._losses.clone()
+        for tensor, values in zip(changing, saved, strict=True):
+            tensor.detach().copy_(values)
+        torch.cuda.set_rng_state(random)
+        losses = self._eager_step()
+        if not (_is_close(replayed_losses, losses) and _is_close(replayed - start, _joined(weights) - start)):
+            self._go_on_eagerly("took another step than the plain code")
+        return losses
+
+    def _go_on_eagerly(self, fault: str) -> None:
+        self._is_eager = True
+        note(f"The CUDA graph {fault}, so training goes on without it: as exact, but slower.")
+
+
+@torch.no_grad()
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _is_close(values: Tensor, wanted: Tensor) -> bool:
+    return bool((values - wanted).norm() <= _TOLERANCE * wanted.norm())
