@@ -21,7 +21,7 @@ from sbg.cache_schema.bundle import (
 )
 from sbg.cache_schema.errors import CacheError, DamageError
 from sbg.cache_schema.header import FORMAT_VERSION, Header, Manifest
-from sbg.cache_schema.images import ImageDigests, as_digests, digest_part
+from sbg.cache_schema.images import ImageDigests, annotation_digest, as_digests
 from sbg.cache_schema.part import FEATURE_ARRAYS, AnnotatedPart, Annotation, Array, Part
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.store import Store
@@ -37,6 +37,15 @@ _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 def sealed(content: Mapping[str, Any]) -> bytes:
     """The `zarr.json` of the root or of a split, with a checksum of its own."""
     return group_metadata({"sbg": content, "checksum": digest(content)})
+
+
+def _read_annotations(bundle: Bundle) -> list[Annotation]:
+    names = ["image_sizes", "gt_boxes", "gt_labels", "gt_relations", "gt_box_offsets", "gt_relation_offsets"]
+    sizes, boxes, labels, relations, *offsets = itemgetter(*names)(bundle.read(names))
+    return [
+        Annotation(tuple(size), boxes[slice(*own)], labels[slice(*own)], relations[slice(*rows)])
+        for size, own, rows in zip(sizes.tolist(), *map(pairwise, offsets), strict=True)
+    ]
 
 
 class Cache:
@@ -162,32 +171,18 @@ class Cache:
         manifest = self.manifest(split)
         if manifest.digest not in self._images:
             rows = []
-            for position, bundle in enumerate(self._bundles(split)):
+            for bundle in self._bundles(split):
                 if "images" in bundle.attributes:
                     rows += [(int(row[:16], 16), int(row[16:], 16)) for row in bundle.attributes["images"]]
                 else:  # Version 1 stored none.
-                    rows += digest_part(next(self.parts(split, order=[position])))
+                    related = (image for image in _read_annotations(bundle) if len(image.relations))
+                    rows += [(annotation_digest(*image), 0) for image in related]
             self._images[manifest.digest] = as_digests(rows)
         return self._images[manifest.digest]
 
     def annotations(self, split: str) -> list[Annotation]:
         """The ground truth of each image, read without the model's outputs."""
-        names = [
-            "image_sizes",
-            "gt_boxes",
-            "gt_labels",
-            "gt_relations",
-            "gt_box_offsets",
-            "gt_relation_offsets",
-        ]
-        images = []
-        for bundle in self._bundles(split):
-            sizes, boxes, labels, relations, *offsets = itemgetter(*names)(bundle.read(names))
-            images += [
-                Annotation(tuple(size), boxes[slice(*own)], labels[slice(*own)], relations[slice(*rows)])
-                for size, own, rows in zip(sizes.tolist(), *map(pairwise, offsets), strict=True)
-            ]
-        return images
+        return [image for bundle in self._bundles(split) for image in _read_annotations(bundle)]
 
     def has_annotations_as_train(self) -> bool:
         """Whether split train came from `sbg import --annotations`."""

@@ -51,9 +51,9 @@ class BalancedRecipe(Recipe):
     critic_steps: PositiveInt = 1
     weight_decay: NonNegativeFloat = 0.6
     passes: PositiveInt = 12
-    members: PositiveInt = 3
+    members: PositiveInt = 2
     layers: PositiveInt = 1
-    width: PositiveInt = 512
+    width: PositiveInt = 256
     dropout: float = Field(default=0.3, ge=0, lt=1)
     layout: bool = True
     image_weights: bool = True

@@ -85,7 +85,7 @@ def _candidates(
     matches = (match_by_index if by_index else match_by_overlap)(image, pair_indices(image))
     pairs = matches.pairs[matches.rows == row - part.gt_relation_offsets[index]].tolist()
     batch = ImageBatch(header, image, pick_device())
-    old, new = (batch.score(each)[pairs].argmax(dim=1) + 1 for each in (Uncorrected(), correction))
+    old, new = (batch.score(each)[0][pairs].argmax(dim=1) + 1 for each in (Uncorrected(), correction))
     *boxes, predicate = part.gt_relations[row].tolist()
     return [
         Example(

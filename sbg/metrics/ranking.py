@@ -50,16 +50,16 @@ class Ranker:
         )
         self._is_pair = self._moved(np.arange(self._counts.max()) < self._counts[:, None])
 
-    def best_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's best pairs by their best triplet score, from (pairs, P) predicate scores.
+    def best_pairs(self, highest: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's best pairs by their best triplet score, from each pair's `highest` predicate score.
 
         Returns:
-            (images, at most MAX_K) rows of `scores`, and their triplet scores. Padding scores -1.
+            (images, at most MAX_K) rows of the pairs, and their triplet scores. Padding scores -1.
         """
-        padded = scores.new_full(self._is_pair.shape, -1)
-        padded.masked_scatter_(self._is_pair, scores.amax(dim=1) * self._confidences)
+        padded = highest.new_full(self._is_pair.shape, -1)
+        padded.masked_scatter_(self._is_pair, highest * self._confidences)
         order = _best_first(padded)
-        return (order + self._first_pairs[:, None]).clamp_(max=len(scores) - 1), padded.gather(1, order)
+        return (order + self._first_pairs[:, None]).clamp_(max=len(highest) - 1), padded.gather(1, order)
 
     def constrained(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
         """The list in which each pair enters once, with its best predicate. Takes `best_pairs`."""

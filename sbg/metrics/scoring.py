@@ -104,8 +104,11 @@ class ImageBatch:
         self._device = device
         self._memos: dict[tuple[str, int | None], dict[object, Any]] = {}
 
-    def score(self, correction: Correction) -> Tensor:
-        """(pairs, P) float32 scores, checked. A user's correction gets a copy, which it may edit."""
+    def score(self, correction: Correction) -> tuple[Tensor, Tensor]:
+        """(pairs, P) float32 scores, checked, and each pair's highest.
+
+        A user's correction gets a copy of the pairs, which it may edit.
+        """
         pairs = self._pairs
         if not correction.is_built_in:
             # Only its other strengths share its memo.
@@ -120,13 +123,14 @@ class ImageBatch:
         if scores.shape != shape:
             raise UserError(f"{correction.method} gave scores of shape {tuple(scores.shape)}; return {shape}")
         scores = torch.as_tensor(scores).to(self._device, torch.float32)
-        if not (scores.amin() >= 0 and scores.amax() < torch.inf):
+        highest = scores.amax(dim=1)
+        if not (highest.isfinite().all() and (correction.is_built_in or scores.amin() >= 0)):
             pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])
             raise UserError(
                 f"{correction.method}, image {self.part.image_ids[self.part.images_of('pair')[pair]]}:"
                 " a score is negative or not finite; a correction must return probabilities, not logits"
             )
-        return scores
+        return scores, highest
 
     @cached_property
     def _pairs(self) -> Pairs:
@@ -153,9 +157,9 @@ class _RankLog:
         heads: dict[Ranking, Tensor] = {}
         predictions = np.zeros(len(batch.part.gt_relations), dtype=self._predicate_type)
         if len(batch.part.pairs):
-            scores = batch.score(self._correction)
+            scores, highest = batch.score(self._correction)
             if "graph" in self._ranks:
-                best = batch.ranker.best_pairs(scores)
+                best = batch.ranker.best_pairs(highest)
                 ranks["graph"], heads["graph"] = batch.ranker.constrained(scores, *best)
                 if "ng" in self._ranks:
                     ranks["ng"], heads["ng"] = batch.ranker.unconstrained(scores, *best)

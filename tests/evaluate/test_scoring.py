@@ -105,7 +105,7 @@ def test_ranking_stays_on_its_device():
     ranker, pairs = Ranker(part, device), Pairs.from_part(part, header, device)
     for correction in (Reweight(header, COUNTS), LogitAdjust(header, COUNTS, 1, "zero")):
         scores = correction.score(pairs)
-        best = ranker.best_pairs(scores)
+        best = ranker.best_pairs(scores.amax(dim=1))
         outputs = [*ranker.constrained(scores, *best), *ranker.unconstrained(scores, *best)]
         assert {each.device for each in (*outputs, *ranker.within_pairs(scores))} == {device}
 
