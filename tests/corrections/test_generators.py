@@ -8,6 +8,7 @@ import torch
 from sbg import Cache, UserError, load_generator, train_classifier_correction
 from sbg.corrections import BalancedGenerator
 from sbg.corrections.balanced import Ensembles, shared_words
+from sbg.corrections.paper import FeatureMap
 from sbg.evaluate import Reweight, Uncorrected, score_parts
 from sbg.pairs import Pairs
 from sbg.train_bgan import BalancedRecipe, PaperRecipe, load_generators, train_bgan, train_generator
@@ -261,3 +262,12 @@ def test_dropout_drops_its_share_of_every_column_and_keeps_the_mean(rate):
     dropped = Ensembles(BalancedRecipe(width=16), 2, 0, PREDICATES)._drop(torch.ones(200_001, 8), rate)
     assert (dropped == 0).float().mean(dim=0).tolist() == pytest.approx([rate] * 8, abs=0.01)
     assert dropped.mean().item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("width", "layers", "rows"), [(256, 1, 5), (12, 2, 1), (300, 0, 3)])
+def test_the_quick_feature_map_is_torchs_encoder(width, layers, rows):
+    torch.manual_seed(0)
+    feature_map, features = FeatureMap(width, 6, layers).eval(), torch.randn(rows, width)
+    for parameter in feature_map.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    torch.testing.assert_close(feature_map(features, is_quick=True), feature_map(features))
