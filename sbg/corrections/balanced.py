@@ -370,14 +370,13 @@ class Ensembles(nn.Module):
             rows = torch.stack([labels[:, 0], labels[:, 1] + subjects.shape[1]], dim=1)
         outputs = []
         for network in range(self.count * self.members):
-            hidden = first.bias[network]
-            if labels is not None:
+            if labels is None:
+                hidden = first.one(network, functional.gelu(self.features.one(network, features)))
+            else:
                 hidden = functional.embedding_bag(rows, by_class[network], mode="sum")
                 hidden.addmm_(functional.gelu(self.geometry.one(network, geometry)), weights[2][network])
-            if features is not None and (member := network - (self.count - 1) * self.members) >= 0:
-                hidden = hidden.addmm(
-                    functional.gelu(self.features.one(member, features)), weights[-1][network]
-                )
+                if (member := network - self.members) >= 0:
+                    hidden.addmm_(functional.gelu(self.features.one(member, features)), weights[3][network])
             for layer in further:
                 hidden = layer.one(network, functional.gelu(hidden))
             outputs.append(self.output.bias[network].addmm(functional.gelu(hidden), output_weight[network]))

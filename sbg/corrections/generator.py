@@ -211,7 +211,7 @@ class Generator(Correction, nn.Module, ABC):
         scores, totals, predictions = pairs.memo[self._memo_key]
         if not predictions:
             return scores[:, self.header.has_background :]
-        corrected = torch.cat([self.correct(prediction) for prediction in predictions]) * totals
+        corrected = torch.cat([self.correct(prediction) for prediction in predictions]).mul_(totals)
         if len(self.columns) < self.header.num_predicates + self.moves_background:
             return scores.index_copy(1, self.columns, corrected)[:, self.header.has_background :]
         return corrected[:, self.moves_background :]
