@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from sbg.cache_schema.errors import CacheError
 
 T = TypeVar("T")
 
-_LONGEST_REQUEST, _LONGEST_SILENCE = timedelta(hours=6), timedelta(seconds=60)
+_LONGEST_REQUEST, _LONGEST_SILENCE = "6h", "60s"
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK)
 
 
@@ -35,14 +34,14 @@ class Store:
         self._remote_errors: tuple[type[Exception], ...] = ()
         if self._folder is None:
             # A request of any length may be slow. Only a read can tell that from a stall.
-            self._reading = self._open_s3(timeout=_LONGEST_REQUEST, read_timeout=_LONGEST_SILENCE)
-            self._writing = self._open_s3(timeout=_LONGEST_REQUEST)
+            self._reading = self._open_s3(AWS_TIMEOUT=_LONGEST_REQUEST, AWS_READ_TIMEOUT=_LONGEST_SILENCE)
+            self._writing = self._open_s3(AWS_TIMEOUT=_LONGEST_REQUEST)
         else:
             # A writable LocalStore makes its folder on first use, which a mistyped path must not.
             self._reading = LocalStore(self._folder, read_only=True)
             self._writing = LocalStore(self._folder)
 
-    def _open_s3(self, **timeouts: timedelta) -> ZarrStore:
+    def _open_s3(self, **timeouts: str) -> ZarrStore:
         if not self.location.startswith("s3://"):
             raise CacheError(f"{self.location}: a cache is a folder or an s3:// address")
         try:
@@ -51,10 +50,14 @@ class Store:
         except ImportError:
             raise CacheError(f"{self.location}: S3 needs obstore; run `pip install obstore`") from None
         self._remote_errors = (BaseError,)
-        options: Any = {
-            name: value for name, value in timeouts.items() if f"AWS_{name.upper()}" not in os.environ
-        }
-        return ObjectStore(S3Store.from_url(self.location, client_options=options))
+        # As `client_options` they would replace all that the environment sets, such as AWS_ALLOW_HTTP.
+        added = {name: limit for name, limit in timeouts.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            return ObjectStore(S3Store.from_url(self.location))
+        finally:
+            for name in added:
+                del os.environ[name]
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         try:

@@ -340,7 +340,7 @@ class Ensembles(nn.Module):
         Returns:
             Each member's (ensembles, members, rows, P) logits, and its log image weight for each row.
         """
-        inputs = []
+        inputs: list[Tensor] = []
         if labels is not None:
             inputs += map(torch.index_select, self._label_vectors(), (1, 1), labels.unbind(dim=1))
             inputs.append(functional.gelu(self.geometry(geometry)))

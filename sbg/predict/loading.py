@@ -79,7 +79,7 @@ def load_predictor(
         own: Generator | None = load_generator(starter.GENERATOR)
     else:
         cache = Cache.find(settings.cache) if corrected and not named else None
-        own = cache and _cached_generator(cache, settings, model, checkpoint is None)
+        own = _cached_generator(cache, settings, model, checkpoint is None) if cache else None
     chosen = (named or own) if corrected else None
     if chosen:
         try:

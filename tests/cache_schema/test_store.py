@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from datetime import timedelta
+from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -42,9 +42,10 @@ def server(monkeypatch):
             self.send_header("ETag", '"0"')
             self.send_header("Last-Modified", self.date_time_string())
             self.end_headers()
-            for _ in range(10):
-                if not ended.wait(server.pause):
-                    self.wfile.write(b"x")
+            with suppress(ConnectionError):
+                for _ in range(10):
+                    if not ended.wait(server.pause):
+                        self.wfile.write(b"x")
 
         def log_message(self, *_):
             pass
@@ -57,7 +58,7 @@ def server(monkeypatch):
         variables = {"ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}", "ALLOW_HTTP": "true"}
         for name, value in (variables | {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}).items():
             monkeypatch.setenv(f"AWS_{name}", value)
-        monkeypatch.setattr(store, "_LONGEST_SILENCE", timedelta(seconds=1.5))
+        monkeypatch.setattr(store, "_LONGEST_SILENCE", "1500ms")
         monkeypatch.setattr(S3Store, "from_url", partial(S3Store.from_url, retry_config={"max_retries": 0}))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -65,10 +66,16 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def test_a_slow_read_goes_on_while_bytes_arrive(server):
-    server.pause, slow = 0.2, Store("s3://bucket/cache.zarr")
-    assert slow.get("key") == b"x" * 10
-    assert [each.store.client_options["timeout"] for each in (slow._reading, slow._writing)] == ["6h"] * 2
+def test_a_slow_read_goes_on_while_bytes_arrive(server, monkeypatch):
+    server.pause = 0.2
+    assert Store("s3://bucket/cache.zarr").get("key") == b"x" * 10
+    assert "AWS_TIMEOUT" not in os.environ
+    # It is sbg's limit that holds, and not the library's 30 seconds, unless the user has set one.
+    monkeypatch.setattr(store, "_LONGEST_REQUEST", "300ms")
+    with pytest.raises(CacheError, match="did not answer in time"):
+        Store("s3://bucket/cache.zarr").get("key")
+    monkeypatch.setenv("AWS_TIMEOUT", "1min")
+    assert Store("s3://bucket/cache.zarr").get("key") == b"x" * 10
 
 
 def test_a_stalled_read_does_not_blame_the_credentials(server):

@@ -149,7 +149,7 @@ def test_a_checkpoints_project_predicts_with_names_and_without_its_data(tmp_path
     sbg("extract", "--split", "all")
     sbg("train-bgan", "--iterations", 2)
     shutil.rmtree("data")
-    start = "predict", "a.png", "--boxes", "boxes.json", "--out"
+    start = "predict", "a.png", "--boxes", "boxes.json", "--strength", 1, "--out"
     sbg(*start, "project")
     (tmp_path / "sbg.toml").unlink()
     sbg(*start, "alone", *checkpoint, "--generator", next(tmp_path.glob("cache.zarr/*/*.safetensors")))

@@ -161,7 +161,7 @@ def test_a_missing_image_stops_it_before_anything_is_written(tmp_path, refused):
         ("none", "tiny", "cannot be trained"),
         ("maskrcnn-benchmark", "tiny", "cannot be trained"),
         ("torchvision", "resnet81", "no backbone 'resnet81'"),
-        ("torchvision", "test_vit", "choose a convolutional"),
+        ("torchvision", "swin_tiny_patch4_window7_224", "one size only"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(tmp_path, kind, backbone, cause):

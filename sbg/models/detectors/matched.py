@@ -60,7 +60,7 @@ class MatchedDetector:
         self.min_score = self._detector.confident_score if min_score is None else min_score
         if name == DEFAULT_DETECTOR:
             self._detector.limit_size(_DEFAULT_SHORT_SIDE)
-            self._detector.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._detector.to(memory_format=torch.channels_last)
         self._detector.to(pick_device())
 
     @classmethod
