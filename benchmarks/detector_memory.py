@@ -14,8 +14,8 @@ import torch
 
 from sbg.datasets import Scene
 from sbg.devices import pick_device
-from sbg.models.detectors.backbone import Trunk
 from sbg.models.detectors.base import PreprocessedImage
+from sbg.models.detectors.trunks import Trunk
 from sbg.settings import Settings
 from sbg.train_detector.batches import Example
 from sbg.train_detector.loop import take_step

@@ -19,7 +19,7 @@ _STRENGTHS = (0.0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _SMALLEST_GAIN = 5
 
 
-class Changes(NamedTuple):
+class ChangedPredicates(NamedTuple):
     """Of the annotated `pairs` of a split, how many got another best predicate at `strength`.
 
     Attributes:
@@ -46,7 +46,7 @@ class Changes(NamedTuple):
         )
 
 
-def best_for_reading(changes: Sequence[Changes]) -> Changes | None:
+def best_for_reading(changes: Sequence[ChangedPredicates]) -> ChangedPredicates | None:
     """None unless some strength is a gain. Then the greatest that makes more right than wrong."""
     if not any(each.is_gain for each in changes):
         return None
@@ -54,8 +54,8 @@ def best_for_reading(changes: Sequence[Changes]) -> Changes | None:
 
 
 @torch.no_grad()
-def count_changes(correction: Correction, split: Split) -> list[Changes]:
-    """The `Changes` of `correction` at strengths from 0 to its own."""
+def count_changes(correction: Correction, split: Split) -> list[ChangedPredicates]:
+    """The `ChangedPredicates` of `correction` at strengths from 0 to its own."""
     split = replace(split, features=frozenset(correction.feature_arrays), uses={})
     strengths = [strength for strength in _STRENGTHS if strength <= (correction.strength or 0)]
     corrections = [correction.with_strength(strength) for strength in strengths]
@@ -83,6 +83,6 @@ def count_changes(correction: Correction, split: Split) -> list[Changes]:
                 by_image @ by_image,
             )
     return [
-        Changes(strength, pairs, changed, right, wrong, variance**0.5)
+        ChangedPredicates(strength, pairs, changed, right, wrong, variance**0.5)
         for strength, (pairs, changed, right, wrong, variance) in zip(strengths, totals.tolist(), strict=True)
     ]

@@ -14,7 +14,7 @@ from sbg.cache_schema import Header
 from sbg.cache_schema.checks import FITTED_SPLITS
 from sbg.cache_schema.part import Array
 from sbg.corrections.base import Correction
-from sbg.corrections.changes import Changes
+from sbg.corrections.changes import ChangedPredicates
 from sbg.corrections.splits import Split
 from sbg.errors import UserError
 from sbg.pairs import Layout, Pairs
@@ -69,7 +69,7 @@ class Generator(Correction, nn.Module, ABC):
     recipe: Recipe
     seed: int
     strength: float = 1.0
-    changes: Sequence[Changes] = ()
+    changes: Sequence[ChangedPredicates] = ()
     moves_background = False
     counts: Tensor
     columns: Tensor
@@ -274,7 +274,7 @@ class Generator(Correction, nn.Module, ABC):
         generator = kind(kind.recipe.model_validate(kind.earlier_settings | fields["recipe"]), fields["seed"])
         generator.initialise(Header(**fields["header"]), {name: tensors[name] for name in fields["tables"]})
         generator.load_state_dict({key: tensors[stored] for key, stored in generator._stored_keys().items()})
-        generator.changes = [Changes(**each) for each in fields.get("changes", ())]
+        generator.changes = [ChangedPredicates(**each) for each in fields.get("changes", ())]
         generator.is_fitted = True
         return generator.requires_grad_(False)
 

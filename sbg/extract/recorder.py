@@ -23,7 +23,7 @@ from sbg.settings import ExtractSettings
 
 _BATCHES_AHEAD = 3
 
-Found = tuple[int, PreprocessedImage, list[Tensor], Objects]
+ImageObjects = tuple[int, PreprocessedImage, list[Tensor], Objects]
 """A scene's row, its image, its maps and its objects."""
 
 
@@ -65,7 +65,7 @@ class Recorder:
                 self.overflows += 1
             yield from records
 
-    def objects(self, scenes: Sequence[Scene]) -> Iterator[Found]:
+    def objects(self, scenes: Sequence[Scene]) -> Iterator[ImageObjects]:
         """Like `records`, but in float32 and stopping short of the pairs."""
         for images in self._batches(scenes):
             yield from self._find(scenes, images, is_mixed=False)
@@ -80,7 +80,7 @@ class Recorder:
 
     def _find(
         self, scenes: Sequence[Scene], images: dict[int, PreprocessedImage], is_mixed: bool
-    ) -> Iterator[Found]:
+    ) -> Iterator[ImageObjects]:
         model = self._model
         with self._precision(is_mixed):
             batch_maps = model.feature_maps(list(images.values()))

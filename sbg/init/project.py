@@ -5,12 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Literal, get_args
-
-import numpy as np
+from typing import Literal
 
 from sbg.cache_schema.conventions import BoxFormat
-from sbg.console import note
 from sbg.datasets import Dataset, check_images, load_dataset, read_dictionary
 from sbg.datasets.formats import recognise, unread_annotations
 from sbg.datasets.images import UndecidedRotationError, exif_evidence
@@ -19,10 +16,15 @@ from sbg.datasets.source import Source
 from sbg.datasets.splits import EarlierSplit, split_files
 from sbg.errors import UserError
 from sbg.files import replacing
+from sbg.init.detector import (
+    check_hub_detector,
+    with_benchmark_checkpoint,
+    with_checked_backbone,
+    with_detector,
+    with_detector_files,
+)
 from sbg.settings import (
-    PRETRAINED_TRANSFORMER,
     DataSettings,
-    DetectorKind,
     Exif,
     Settings,
     Task,
@@ -74,29 +76,8 @@ def init_project(
         )
     settings = _outputs_beside(config, str(cache or ""))
     settings = settings.override("model", name=model, task=task, preset=preset)
-    if detector is None or detector in get_args(DetectorKind):
-        settings = settings.override("detector", kind=detector, backbone=backbone)
-        if synonyms or settings.has_hub_detector:
-            option = "--synonyms" if synonyms else "that kind"
-            raise UserError(
-                f"{option} needs a detector of transformers; give --detector its hub name or folder"
-            )
-    elif "/" not in str(detector) and not Path(detector).is_dir():
-        raise UserError(
-            f"--detector {detector}: no such folder; name one, a model on the hub such as OWNER/NAME, or one "
-            "of torchvision, detectron2, maskrcnn-benchmark and none"
-        )
-    elif checkpoint or backbone or task not in (None, "sgdet"):
-        raise UserError(
-            f"--detector {detector} takes no --checkpoint or --backbone and no task but sgdet; drop those"
-        )
-    else:
-        settings = _with_hub_detector(settings, detector, synonyms)
-    if settings.detector.kind == "none" and (settings.model.task != "predcls" or checkpoint or backbone):
-        raise UserError(
-            "--detector none sees no pixels, so it takes no --checkpoint or --backbone and no task but "
-            "predcls; leave out one or the other"
-        )
+    folder = _anchored(detector) if detector and Path(detector).is_dir() else None
+    settings = with_detector(settings, detector, folder, backbone, synonyms, has_checkpoint=bool(checkpoint))
 
     source = DataSettings(
         path=path,
@@ -119,15 +100,14 @@ def init_project(
     settings = settings.override("data", **source.model_dump() | found)
 
     if checkpoint and detector in (None, "maskrcnn-benchmark"):
-        settings = _with_benchmark_checkpoint(settings, dataset, checkpoint, model_config, model, task)
+        settings = with_benchmark_checkpoint(settings, dataset, checkpoint, model_config, model, task)
     else:
-        settings = _with_detector_files(settings, checkpoint, model_config)
-    settings = _with_checked_backbone(settings)
+        settings = with_detector_files(settings, checkpoint, model_config)
+    settings = with_checked_backbone(settings, config)
     if settings.detector.kind != "none":
         settings, dataset = _with_checked_images(settings, dataset)
-
     if settings.has_hub_detector:
-        _check_hub_detector(settings, dataset)
+        check_hub_detector(settings, dataset)
 
     files: dict[Path, str] = {}
     if dataset.seeded_splits:
@@ -182,45 +162,6 @@ def _refuse_unread_splits(source: DataSettings, dataset: Dataset) -> None:
             )
 
 
-def _with_hub_detector(settings: Settings, name: Path | str, synonyms: Path | str | None) -> Settings:
-    from sbg.models.detectors.class_matching import read_synonyms  # torchvision is slow to import
-
-    place = {"weights": _anchored(name)} if Path(name).is_dir() else {"name": str(name)}
-    own = read_synonyms(synonyms) if synonyms else None
-    return settings.override("detector", kind="transformers", synonyms=own, **place).override(
-        "model", task="sgdet"
-    )
-
-
-def _check_hub_detector(settings: Settings, dataset: Dataset) -> None:
-    """Load it, and say how much of the data set its labels cover."""
-    from sbg.models.detectors.matched import MatchedDetector
-
-    detector = MatchedDetector.from_settings(settings.detector, dataset.classes)
-    known = sorted(set(detector.match.classes) - {0})
-    pairs = np.concatenate([scene.labels[scene.relations[:, :2]] for scene in dataset.splits["train"]])
-    note(
-        f"{detector.name} can find {len(known):,} of the {len(dataset.classes) - 1:,} classes, and so both "
-        f"objects of {np.isin(pairs, known).all(axis=1).mean():.0%} of the training relations at most."
-    )
-    for line in detector.describe_unmatched():
-        note(line)
-
-
-def _with_checked_backbone(settings: Settings) -> Settings:
-    """A new project's default is written out, because files that leave the entry out mean the preset's."""
-    detector, model = settings.detector, settings.model
-    if detector.backbone is not None:
-        from sbg.models.detectors.backbone import check_backbone  # timm is slow to import
-
-        check_backbone(detector.backbone, needs_pyramid=detector.kind == "detectron2")
-    elif (detector.kind, detector.weights, model.preset) == ("torchvision", None, "small"):
-        return settings.override(
-            "detector", backbone=None if model.task == "predcls" else PRETRAINED_TRANSFORMER
-        )
-    return settings
-
-
 def _with_checked_images(settings: Settings, dataset: Dataset) -> tuple[Settings, Dataset]:
     """Where a rotation keeps an image's size, those whose size it changes show how all were annotated."""
     scenes = [scene for own in dataset.related().splits.values() for scene in own]
@@ -253,49 +194,6 @@ def _outputs_beside(config: Path, cache: str) -> Settings:
         cache = str(_anchored(cache) if cache else beside(defaults.cache))
     settings = Settings(cache=cache, results=beside(defaults.results))
     return settings.override("model", weights=beside(defaults.model.weights))
-
-
-def _with_detector_files(settings: Settings, weights: Path | None, config: Path | None) -> Settings:
-    kind = settings.detector.kind
-    if kind == "maskrcnn-benchmark":
-        raise UserError("--detector maskrcnn-benchmark needs its weights; name them with --checkpoint")
-    if config and kind != "detectron2":
-        raise UserError(f"{config}: nothing here reads it; add --checkpoint FILE or --detector detectron2")
-    for path in (weights, config):
-        if path and not path.is_file():
-            raise UserError(f"{path}: no such file; check the path")
-    return settings.override("detector", weights=weights, config=config)
-
-
-def _with_benchmark_checkpoint(
-    settings: Settings,
-    dataset: Dataset,
-    path: Path,
-    config: Path | None,
-    model: str | None,
-    task: Task | None,
-) -> Settings:
-    from sbg.models.checkpoint import describe_checkpoint
-
-    found = describe_checkpoint(path, config, task)
-    sizes = {
-        "classes": (found.num_classes, len(dataset.classes)),
-        "predicates": (found.num_predicates, len(dataset.predicates)),
-    }
-    for kind, (own, wanted) in sizes.items():
-        if own and own != wanted:
-            raise UserError(
-                f"{path}: it has {own - 1} {kind} and the data set has {wanted - 1}; "
-                "use the data set that it was trained on"
-            )
-    settings = settings.override("detector", kind="maskrcnn-benchmark")
-    if found.model is None:
-        return settings.override("detector", weights=path, config=found.config)
-    if model and model != found.model:
-        raise UserError(f"{path}: it holds a {found.model} model, not {model}; leave out --model")
-    return settings.override(
-        "model", name=found.model, task=found.task, checkpoint=path, checkpoint_config=found.config
-    )
 
 
 def _check_dictionary(path: Path | str, dataset: Dataset) -> None:

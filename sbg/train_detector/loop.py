@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from sbg.console import note, progress
 from sbg.errors import UserError
-from sbg.models.detectors.backbone import TransformerTrunk, Trunk
 from sbg.models.detectors.base import Detector
+from sbg.models.detectors.trunks import TransformerTrunk, Trunk
 from sbg.train_detector.batches import Batches, Example
 from sbg.train_detector.recipe import Recipe
 from sbg.training_log import log_scalars

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sbg.datasets import Scene
-from sbg.models.detectors.backbone import TINY, is_transformer
 from sbg.models.detectors.config import DetectorConfig, Selection
 from sbg.models.detectors.dense import DenseConfig
+from sbg.models.detectors.trunks import TINY, is_transformer
 from sbg.settings import Settings
 
 _ANCHOR_SIZES_PER_LEVEL = 2

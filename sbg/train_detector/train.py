@@ -13,9 +13,10 @@ from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset
 from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou
-from sbg.models.detectors.backbone import SIDES, is_transformer
+from sbg.models.detectors.backbone import SIDES
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import SUFFIX, save_detector
+from sbg.models.detectors.trunks import is_transformer
 from sbg.project import Project
 from sbg.project.records import default_detector_path, detector_lineage
 from sbg.settings import PRETRAINED_TRANSFORMER, Settings

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sbg.corrections import Reweight, fitting_splits
-from sbg.corrections.changes import Changes, best_for_reading, count_changes
+from sbg.corrections.changes import ChangedPredicates, best_for_reading, count_changes
 from sbg.pairs import Pairs
 from sbg.train_bgan import load_generator, resolve_recipe, train_generator
 
@@ -42,6 +42,6 @@ def test_weights_that_know_nothing_of_a_pair_are_no_gain(toy_cache):
     [(40, 20, 8, True), (40, 33, 8, False), (5, 0, 2, False), (20, 40, 8, False)],
 )
 def test_a_gain_is_beyond_chance(right, wrong, error, is_gain):
-    weak = Changes(0, 100, 80, right, wrong, error)
-    level, harmful = Changes(0.1, 100, 90, 41, 40, 9), Changes(1, 100, 95, 40, 50, 9)
+    weak = ChangedPredicates(0, 100, 80, right, wrong, error)
+    level, harmful = ChangedPredicates(0.1, 100, 90, 41, 40, 9), ChangedPredicates(1, 100, 95, 40, 50, 9)
     assert best_for_reading([weak, level, harmful]) == (level if is_gain else None)

@@ -8,7 +8,7 @@ import torch
 from PIL import ExifTags, Image
 
 from sbg.cache_schema import Cache
-from sbg.corrections.changes import Changes
+from sbg.corrections.changes import ChangedPredicates
 from sbg.errors import UserError
 from sbg.models import load_weights
 from sbg.models.weights import save_weights
@@ -91,8 +91,10 @@ def test_a_generator_is_applied_as_far_as_validation_showed_a_gain(sbg, refused)
         output = sbg("predict", "new.png", "--boxes", "boxes.json", *options)
         return read("graphs/new.json").get("strength"), output
 
-    harm = Changes(1, 100, 60, 10, 40, 7)
-    rewrite_changes([Changes(0, 100, 20, 15, 1, 4), Changes(0.1, 100, 30, 20, 5, 5), harm])
+    harm = ChangedPredicates(1, 100, 60, 10, 40, 7)
+    rewrite_changes(
+        [ChangedPredicates(0, 100, 20, 15, 1, 4), ChangedPredicates(0.1, 100, 30, 20, 5, 5), harm]
+    )
     assert applied()[0] == applied("--generator", "g.safetensors")[0] == 0.1
     rewrite_changes([harm])
     strength, output = applied()

@@ -1,9 +1,6 @@
-"""The image networks under the detectors, and the two kinds without a detection head: a frozen backbone,
-which is enough when the boxes are given, and `none`, for data sets without image files."""
+"""The two kinds without a detection head: a frozen backbone, which is enough when the boxes are given, and
+`none`, for data sets without image files."""
 
-import math
-from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -12,194 +9,11 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from sbg.errors import UserError
 from sbg.models.detectors.base import Detector, PreprocessedImage, Size, Transform
-from sbg.models.detectors.frozen import OutputStore
-from sbg.settings import PRETRAINED_TRANSFORMER, Settings
+from sbg.models.detectors.trunks import DEFAULT_NAMES, STRIDES, TINY, TransformerTrunk, Trunk, is_transformer
+from sbg.settings import Settings
 
-TINY = "tiny"
-_TINY_CHANNELS = {2: 16, 4: 32, 8: 48, 16: 64, 32: 64}
-_STRIDES = (8, 16, 32)
-_DEFAULT_NAMES = {"small": "resnet18.a1_in1k", "paper": "resnext101_32x8d.tv_in1k"}
 SIDES = {"small": (256, 448), "paper": (600, 1000), TINY: (128, 224)}
-_PROBED_CELLS = (5, 7)
-_ONE_SIZE = "takes images of one size only"
-_CONVOLUTIONAL_FIX = f"choose a convolutional timm model, such as {_DEFAULT_NAMES['small']}"
-_FIX = f"choose another, such as {_DEFAULT_NAMES['small']} or {PRETRAINED_TRANSFORMER}"
-
-
-class Trunk(nn.Module):
-    """(B, 3, H, W) pixels to one map for each of `strides`, from a convolutional network with random weights.
-
-    Attributes:
-        channels: of those maps.
-        mean, std: with which RGB values from 0 to 255 are to be normalised.
-    """
-
-    def __init__(self, name: str, strides: Sequence[int]) -> None:
-        super().__init__()
-        self.name, self.strides = name, tuple(strides)
-        self.mean: tuple[float, ...] = (128, 128, 128)
-        self.std: tuple[float, ...] = (64, 64, 64)
-        if name == TINY:
-            self.network: nn.Module = _TrainedNetwork()
-            levels = list(_TINY_CHANNELS.items())
-        elif is_transformer(name):
-            raise UserError(
-                f"backbone {name} is not convolutional, as a feature pyramid needs; {_CONVOLUTIONAL_FIX}"
-            )
-        else:
-            self.network = network = _timm_model(name, features_only=True)
-            self.mean, self.std = _normalisation(network)
-            levels = [(level["reduction"], level["num_chs"]) for level in network.feature_info.get_dicts()]
-        available = [stride for stride, _ in levels]
-        if not set(strides) <= set(available):
-            raise UserError(f"backbone {name} has no maps at strides {self.strides}; {_CONVOLUTIONAL_FIX}")
-        self._levels = [available.index(stride) for stride in strides]
-        self.channels = tuple(levels[level][1] for level in self._levels)
-
-    @property
-    def has_pretrained_weights(self) -> bool:
-        return self.name != TINY
-
-    def load_pretrained_weights(self) -> None:
-        """Fetch them from Hugging Face, or from its local cache."""
-        check_maps(self)
-        self.network.load_state_dict(_timm_model(self.name, pretrained=True, features_only=True).state_dict())
-
-    def train(self, mode: bool = True) -> Self:
-        # A detector's few images a batch would spoil the batch-norm statistics of ImageNet.
-        return super().train(mode and not self.has_pretrained_weights)
-
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        maps = self.network(pixels)
-        return [maps[level] for level in self._levels]
-
-
-class TransformerTrunk(nn.Module):
-    """Like `Trunk`, for a vision transformer that stays frozen: two late blocks' patch tokens as maps.
-
-    The sides of the pixels must be multiples of the patch, which is the stride of both maps.
-    """
-
-    has_pretrained_weights = True
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-        self.network = network = self._create(pretrained=False).eval().requires_grad_(False)
-        self.mean, self.std = _normalisation(network)
-        levels = getattr(network, "feature_info", [])
-        is_plain = isinstance(levels, list) and len({level["reduction"] for level in levels}) == 1
-        if not is_plain or not hasattr(network, "forward_intermediates"):
-            raise UserError(f"backbone {name} {_ONE_SIZE}; {_FIX}")
-        self._blocks = [max(3 * len(levels) // 4 - 1, 0), len(levels) - 1]
-        self.strides = tuple(levels[block]["reduction"] for block in self._blocks)
-        self.channels = tuple(levels[block]["num_chs"] for block in self._blocks)
-        self._store: OutputStore | None = None
-
-    def load_pretrained_weights(self) -> None:
-        check_maps(self)
-        self.network.load_state_dict(self._create(pretrained=True).state_dict())
-
-    def store_outputs(self, folder: Path) -> None:
-        self._store = OutputStore(folder, self.network, [self.name, self._blocks])
-
-    def transform(self, short_side: int, long_side: int) -> Transform:
-        """The short side grows to whole patches, which cost the same as padding would."""
-        patch = self.strides[0]
-        return Transform(
-            math.ceil(short_side / patch) * patch, long_side, self.mean, self.std, multiple=patch
-        )
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        maps = self._store.fetch(pixels, self._compute) if self._store else self._compute(pixels)
-        return [level.float().permute(0, 3, 1, 2) for level in maps]
-
-    def _compute(self, pixels: Tensor) -> list[Tensor]:
-        """Channels last and in float16, as they are stored, so that the store changes no result."""
-        with torch.no_grad():
-            maps = self.network.forward_intermediates(
-                pixels, indices=self._blocks, norm=True, intermediates_only=True
-            )
-        return [level.permute(0, 2, 3, 1).half().contiguous() for level in maps]
-
-    def _create(self, pretrained: bool) -> Any:
-        try:
-            return _timm_model(self.name, pretrained, num_classes=0, dynamic_img_size=True)
-        except TypeError:
-            raise UserError(f"backbone {self.name} {_ONE_SIZE}; {_FIX}") from None
-
-
-def is_transformer(name: str) -> bool:
-    """Whether timm made the model for one input size, as it does those with position embeddings."""
-    return name != TINY and bool(_timm_config(name).fixed_input_size)
-
-
-def check_backbone(name: str, needs_pyramid: bool) -> None:
-    """Refuse a backbone that will not work, by running it with random weights. Nothing is downloaded."""
-    if name == TINY:
-        return
-    if not _timm_config(name).has_weights:
-        raise UserError(f"timm has no pretrained weights for backbone {name}; {_FIX}")
-    with torch.random.fork_rng(devices=[]):
-        check_maps(
-            TransformerTrunk(name) if is_transformer(name) and not needs_pyramid else Trunk(name, _STRIDES)
-        )
-
-
-def check_maps(trunk: Trunk | TransformerTrunk) -> None:
-    """Refuse a trunk whose maps are not (B, channels, H / stride, W / stride), as boxes are pooled."""
-    height, width = (cells * max(trunk.strides) for cells in _PROBED_CELLS)
-    pixels = torch.zeros(1, 3, height, width, device=next(trunk.parameters()).device)
-    try:
-        with torch.no_grad():
-            maps = trunk.eval()(pixels)
-    except (AssertionError, RuntimeError, ValueError):
-        raise UserError(f"backbone {trunk.name} {_ONE_SIZE}; {_FIX}") from None
-    for level, stride, channels in zip(maps, trunk.strides, trunk.channels, strict=True):
-        rows, columns = height // stride, width // stride
-        if level.shape[1:] == (channels, rows, columns):
-            continue
-        if level.shape[1] != channels == level.shape[-1]:
-            raise UserError(f"backbone {trunk.name} gives its maps with the channels last; {_FIX}")
-        raise UserError(
-            f"backbone {trunk.name} gives {level.shape[-1]} × {level.shape[-2]} cells where stride {stride} "
-            f"means {columns} × {rows}, so boxes would be read in the wrong place; {_FIX}"
-        )
-
-
-def _timm_config(name: str) -> Any:
-    import timm
-
-    name = name.removeprefix("timm/")
-    # With a source such as "hf-hub:", the name in a weights file could start a download.
-    with suppress(RuntimeError):  # The model is known, and its tag is not.
-        if timm.is_model(name) and (config := timm.get_pretrained_cfg(name)):
-            return config
-    raise UserError(f'timm has no backbone {name!r}; name one of its own, or "{TINY}"')
-
-
-def _timm_model(name: str, pretrained: bool = False, **options: Any) -> Any:
-    import timm
-
-    try:
-        return timm.create_model(name.removeprefix("timm/"), pretrained=pretrained, **options)
-    except (AssertionError, AttributeError, RuntimeError, OSError) as error:
-        if not pretrained:
-            raise UserError(f"backbone {name} gives no feature maps ({error}); {_FIX}") from None
-        raise UserError(
-            f"backbone {name} could not be loaded ({error}); check the name and the connection "
-            f'to Hugging Face, or set backbone = "{TINY}" under [detector], which needs no download'
-        ) from None
-
-
-def _normalisation(network: Any) -> list[tuple[float, ...]]:
-    """The mean and the standard deviation, for RGB values from 0 to 255."""
-    return [tuple(255 * value for value in network.pretrained_cfg[entry]) for entry in ("mean", "std")]
 
 
 class _RandomNetwork(nn.Module):
@@ -230,28 +44,6 @@ class _RandomNetwork(nn.Module):
         return maps[-len(self.strides) :]
 
 
-class _TrainedNetwork(nn.Module):
-    """`tiny` under a detector, where it is trained: nine convolutions with batch norm."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.stages = nn.ModuleList()
-        for inputs, outputs in pairwise([3, *_TINY_CHANNELS.values()]):
-            layers = _convolution(inputs, outputs, stride=2)
-            self.stages.append(layers if inputs == 3 else layers + _convolution(outputs, outputs, stride=1))
-
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        maps = [pixels]
-        for stage in self.stages:
-            maps.append(stage(maps[-1]))
-        return maps[1:]
-
-
-def _convolution(inputs: int, outputs: int, stride: int) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
 class BackboneDetector(Detector):
     """The maps of a convolutional timm model at strides 8, 16 and 32, of a vision transformer, or of `tiny`.
 
@@ -271,13 +63,13 @@ class BackboneDetector(Detector):
             self.aligned = self.has_patch_maps = True
             self.transform = self.body.transform(*sides)
         else:
-            self.body = _RandomNetwork() if name == TINY else Trunk(name, _STRIDES)
+            self.body = _RandomNetwork() if name == TINY else Trunk(name, STRIDES)
             self.transform = Transform(*sides, self.body.mean, self.body.std)
         self.strides, self.channels = self.body.strides, self.body.channels
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
-        name = settings.detector.backbone or _DEFAULT_NAMES[settings.model.preset]
+        name = settings.detector.backbone or DEFAULT_NAMES[settings.model.preset]
         detector = cls(name, SIDES[TINY if name == TINY else settings.model.preset])
         if not isinstance(detector.body, _RandomNetwork):
             detector.body.load_pretrained_weights()

@@ -17,9 +17,9 @@ from torchvision.ops import box_iou, generalized_box_iou_loss, nms
 
 from sbg.models.box_classifier import BoxClassifier
 from sbg.models.boxes import clip_boxes
-from sbg.models.detectors.backbone import TransformerTrunk
 from sbg.models.detectors.base import Detections, Detector, Size
 from sbg.models.detectors.config import Selection
+from sbg.models.detectors.trunks import TransformerTrunk
 
 # In patches. Each patch predicts a box of each size, since a man and his shirt share a centre.
 _ANCHOR_SIDES = (1.5, 4.5, 12.0)

@@ -15,9 +15,9 @@ from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetw
 from torchvision.ops import FeaturePyramidNetwork
 
 from sbg.models.boxes import clip_boxes
-from sbg.models.detectors.backbone import Trunk
 from sbg.models.detectors.base import Detections, Detector, Size, Transform
 from sbg.models.detectors.config import ASPECT_RATIOS, DetectorConfig
+from sbg.models.detectors.trunks import Trunk
 from sbg.models.pooling import POOLED_SIZE, pool_single_level
 
 

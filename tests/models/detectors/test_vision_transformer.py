@@ -1,18 +1,26 @@
 """Vision transformers as frozen backbones. timm's smallest stands in, with seeded weights and no download."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image, ImageDraw
 
+from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
-from sbg.models.detectors.backbone import BackboneDetector, TransformerTrunk
+from sbg.models.detectors.backbone import BackboneDetector
 from sbg.models.detectors.dense import assign_anchors, patch_centres
+from sbg.models.detectors.trunks import TransformerTrunk
 from sbg.models.pooling import average_cells
 from sbg.settings import PRETRAINED_TRANSFORMER, load_settings
+from sbg.train_sgg.box_classifier import fit_box_classifier
+from sbg.train_sgg.build import build_model
+from sbg.train_sgg.counts import Counts
+from sbg.train_sgg.examples import Examples
 
 SMALLEST = "test_vit.r160_in1k"
 
@@ -57,6 +65,35 @@ def test_a_new_project_names_its_default(sbg, options, backbone):
 def test_init_refuses_a_backbone_that_will_not_work(refused, name, options, cause):
     assert cause in refused("init", write_scenes(Path("data"), 4, 2, 2), "--backbone", name, *options)
     assert not Path("sbg.toml").exists()
+
+
+def test_an_existing_project_keeps_its_backbone(sbg):
+    start = "init", write_scenes(Path("data"), 4, 2, 2), "--task", "sgdet"
+    Path("sbg.toml").write_text('[data]\npath = "data"\n[model]\ntask = "sgdet"\n')
+    sbg(*start, "--force")
+    assert load_settings().detector.backbone is None
+    sbg(*start, "--force", "--backbone", "tiny")
+    sbg(*start, "--force")
+    assert load_settings().detector.backbone == "tiny"
+    sbg(*start[:2], "--force")
+    sbg(*start, "--force")
+    assert load_settings().detector.backbone == PRETRAINED_TRANSFORMER
+
+
+def test_the_relation_model_meets_no_box_that_its_classifier_knows_by_heart(sbg):
+    sbg("init", write_scenes(Path("data"), 12, 2, 2), "--task", "sgcls", "--backbone", SMALLEST)
+    settings, rng = load_settings(), np.random.default_rng(0)
+    dataset = load_dataset(settings.data)
+    scenes = [replace(each, labels=rng.integers(1, 7, len(each.labels))) for each in dataset.splits["train"]]
+    model = build_model(settings, dataset, Counts.of(scenes, 7, len(dataset.predicates), False))
+    fit_box_classifier(model.box_classifier, examples := Examples(model), scenes, flip=True)
+    own, met = [], []
+    for each in examples.of(examples.views(scenes)):
+        logits = model.classify_boxes(each.view.maps, each.objects.boxes, each.view.image.size)
+        own += (logits.argmax(dim=1) == each.objects.labels).tolist()
+        met += (each.objects.logits.argmax(dim=1) == each.objects.labels).tolist()
+    assert np.mean(own) > 0.8
+    assert np.mean(met) < 0.4
 
 
 def test_a_box_reads_the_patches_under_it():

@@ -10,8 +10,8 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from sbg.errors import UserError
-from sbg.models.detectors.backbone import Trunk
 from sbg.models.detectors.config import ASPECT_RATIOS, DetectorConfig
+from sbg.models.detectors.trunks import Trunk
 
 # iopath's telemetry prints a traceback when the first file is opened.
 PathManager.set_logging(False)
