@@ -1,4 +1,4 @@
-"""Stages 2 and 3 on a generated cache of VG150's PredCls size: time and peak memory of each command.
+"""Recipe `paper` on a generated cache of VG150's PredCls size: time and peak memory.
 
 python -m benchmarks.scale [--folder DIR]
 
@@ -41,11 +41,7 @@ def main(folder):
         cache = write_cache(Path(scratch) / "cache.zarr", VG150)
         print(f"cache: {sum(cache.manifest(split).stored_bytes for split in VG150) / 1e9:.1f} GB")
         os.chdir(scratch)
-        run("cache", "info")
-        run("eval")
         run("train-bgan", "--recipe", "paper")
-        run("train-bgan")
-        run("eval")
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def describe_detector(trained: TrainedDetector) -> str:
         if share < _LEAST_RELATIONS_FOUND:
             lines.append(
                 "This detector is too weak to build on. Annotate more images, keep fewer classes, train for "
-                f"more --iterations, or on photographs use the backbone {PRETRAINED_TRANSFORMER}."
+                f"more --iterations, or see that photographs get the backbone {PRETRAINED_TRANSFORMER}."
             )
     return "\n".join(lines)
 
