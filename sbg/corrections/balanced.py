@@ -359,8 +359,8 @@ class Ensembles(nn.Module):
     ) -> tuple[list[Tensor], Tensor]:
         """`forward` without dropout: each ensemble's mean logits, and the mean of all log image weights.
 
-        It takes half the time. What a label adds to the first layer is worked out for each class rather than
-        for each pair, and one network's activations at a time stay in the processor's cache.
+        It is faster. What a label adds to the first layer is worked out for each class rather than for each
+        pair, and one network's activations at a time stay in the processor's cache.
         """
         first, *further = list[Any](self.hidden)
         weights, output_weight = first.weight.split(_EMBEDDING_WIDTH, dim=1), self._output_weight()
