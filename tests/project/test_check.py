@@ -33,7 +33,10 @@ def test_predict_refuses_them_too_unless_they_are_named(album):
     edit_settings({"model.pixels": False})
     with pytest.raises(ValueError, match=r"model\.pixels in sbg\.toml changed"):
         load_predictor(load_settings())
-    assert load_predictor(load_settings(), checkpoint=Path("model.safetensors")).generator is not None
+    assert (
+        load_predictor(load_settings(), checkpoint=Path("model.safetensors"), strength=1).generator
+        is not None
+    )
 
 
 @pytest.mark.parametrize(

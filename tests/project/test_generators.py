@@ -62,7 +62,7 @@ def test_the_settings_file_chooses_and_an_option_outranks_it(sbg):
     [
         (["alpha = 3"], "bgan.alpha in sbg.toml changed from 1.0 to 3.0"),
         ([], "bgan.alpha in sbg.toml changed from 1.0 to 2.0"),
-        (["alpha = 1", "width = 8"], "bgan.width in sbg.toml changed from 512 to 8"),
+        (["alpha = 1", "width = 8"], "bgan.width in sbg.toml changed from 256 to 8"),
         (['recipe = "paper"'], "bgan.recipe in sbg.toml changed from balanced to paper"),
     ],
 )

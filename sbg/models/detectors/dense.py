@@ -1,6 +1,6 @@
 """The detector that is trained on a frozen vision transformer.
 
-A few hundred images cannot teach each class its own boxes. So a dense head, after FCOS (Tian et al., 2019),
+A few hundred images cannot teach each class its own boxes. So a dense head, in the manner of FCOS,
 finds objects of any class, and a linear classifier names them.
 """
 
