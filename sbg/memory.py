@@ -1,0 +1,32 @@
+"""Keeping the memory of the process near what it uses."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MOST_GROWTH = 1.25
+
+
+def releasing_freed_memory(items: Iterable[T]) -> Iterator[T]:
+    """Yield `items`, and give freed memory back to the system whenever the process has grown by a quarter.
+
+    glibc cannot reuse an aligned buffer of torch's for the next of its size once small objects lie on both
+    sides. A loop that keeps anything of each image would otherwise grow by a whole activation an image.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield from items
+        return
+    with open("/proc/self/statm", "rb", buffering=0) as statm:
+        settled = None
+        for item in items:
+            yield item
+            resident = int(os.pread(statm.fileno(), 128, 0).split()[1])
+            # Taken after an item, so that a loop which only reuses its buffers never pays for new pages.
+            settled = settled or resident
+            if resident > _MOST_GROWTH * settled:
+                ctypes.CDLL(None).malloc_trim(0)
+                settled = None
