@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ def releasing_freed_memory(items: Iterable[T]) -> Iterator[T]:
     if platform.libc_ver()[0] != "glibc":
         yield from items
         return
-    with open("/proc/self/statm", "rb", buffering=0) as statm:
+    with Path("/proc/self/statm").open("rb", buffering=0) as statm:
         settled = None
         for item in items:
             yield item

@@ -1,11 +1,13 @@
 """`sbg init` and `sbg run` on real photographs, and the known ways to a wrong table."""
 
+import re
 import shlex
 import time
 
 import pandas as pd
 import pytest
 
+from benchmarks.scale import REPORTING_PEAK
 from sbg.evaluate import Results
 from tests.acceptance.readme_table import assert_readme_row
 from tests.documented import code_blocks, run_block
@@ -25,7 +27,8 @@ def test_two_commands_give_the_table_and_a_third_does_nothing(photos):
     seconds, times = [], []
     for _ in range(2):
         start = time.monotonic()
-        print(run_block("sbg run", photos))
+        print(printed := run_block(f"python -c {shlex.quote(REPORTING_PEAK)} run", photos))
+        assert float(re.search(r"peak: (\S+) GB", printed)[1]) < 5
         seconds.append(time.monotonic() - start)
         times.append(write_times(photos))
     print("sbg run took {:.0f} s, and then {:.1f} s".format(*seconds))
