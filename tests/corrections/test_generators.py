@@ -7,7 +7,7 @@ import torch
 
 from sbg import Cache, UserError, load_generator, train_classifier_correction
 from sbg.corrections import BalancedGenerator
-from sbg.corrections.balanced import Ensembles, shared_words
+from sbg.corrections.balanced.ensembles import Ensembles, shared_words
 from sbg.corrections.paper import FeatureMap
 from sbg.evaluate import Reweight, Uncorrected, score_parts
 from sbg.pairs import Pairs

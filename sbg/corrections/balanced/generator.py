@@ -1,74 +1,32 @@
-"""Recipe `balanced`: a generator whose biases aim at the best A@K. docs/method.md gives the reasons.
+"""How recipe `balanced` fits its networks, stacks them on the model and corrects a pair."""
 
-The best ranking for A@K is by probability times what a hit adds to it. So the bias has two terms: one that
-stacks the model's log-probabilities with the generator's own, and the log of that weight.
-"""
-
-import math
-import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import reduce
-from itertools import compress, pairwise
-from typing import Any, ClassVar, Literal, Self
+from itertools import compress
+from typing import ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from sbg.cache_schema.part import NO_LOGITS, Array
+from sbg.corrections.balanced.ensembles import Ensembles
+from sbg.corrections.balanced.geometry import CROWD_COLUMNS, GEOMETRY_WIDTH, pair_geometry
+from sbg.corrections.balanced.recipe import USUAL_ITERATIONS, BalancedRecipe
 from sbg.corrections.baselines import Reweight, Uncorrected, balancing_weights
-from sbg.corrections.generator import Batch, Generator, Recipe
+from sbg.corrections.generator import Batch, Generator
 from sbg.corrections.splits import CannotFitError, Split
 from sbg.corrections.trainer import read_pool, train_gan, true_bias
 from sbg.metrics.intervals import paired_difference
-from sbg.pairs import Layout, Pairs
+from sbg.pairs import Pairs
 
-_SMALLEST_BATCH, _LARGEST_BATCH = 32, 1024
-_FEWEST_ITERATIONS, _USUAL_ITERATIONS = 400, 1000
-_EMBEDDED_CLASSES, _EMBEDDING_WIDTH, _GEOMETRY_WIDTH = 1024, 64, 28
-_CROWD_COLUMNS = 3
-_SHORTEST_SIDE = 1e-3
+_EMBEDDED_CLASSES = 1024
 # Where a model has ruled a predicate out, its exact log-probability says nothing more.
 _LOWEST_LOG_PROBABILITY = -30.0
 _IMAGE_LOSS_WEIGHT = 0.2
 _STACKING_PRIOR_ROWS = 5.0
-_WORD_SCALE = 2.0
-_LARGEST_LOG_WEIGHT = 4
 _VALIDATION_BYTES = 128 << 20
-
-
-class BalancedRecipe(Recipe):
-    """The paper's game, aimed at A@K."""
-
-    name: Literal["balanced"] = "balanced"
-    alpha: NonNegativeFloat = 2.0
-    iterations: PositiveInt = 2000
-    generator_rate: PositiveFloat = 6e-3
-    critic_steps: PositiveInt = 1
-    weight_decay: NonNegativeFloat = 0.6
-    passes: PositiveInt = 12
-    members: PositiveInt = 2
-    layers: PositiveInt = 1
-    width: PositiveInt = 256
-    dropout: float = Field(default=0.3, ge=0, lt=1)
-    layout: bool = True
-    image_weights: bool = True
-    shared_weights: bool = True
-
-    def batch_size(self, rows: int) -> int:
-        return min(max(rows * self.passes // self.iterations, _SMALLEST_BATCH), _LARGEST_BATCH)
-
-    def sized_for(self, rows: int) -> Self:
-        """Unless they are set: the usual iterations, or as many as the smallest or largest batches need."""
-        if "iterations" in self.model_fields_set:
-            return self
-        seen = rows * self.passes
-        needed = min(max(_USUAL_ITERATIONS, seen // _LARGEST_BATCH), seen // _SMALLEST_BATCH)
-        return self.model_copy(update={"iterations": min(max(needed, _FEWEST_ITERATIONS), self.iterations)})
 
 
 class BalancedGenerator(Generator):
@@ -161,7 +119,7 @@ class BalancedGenerator(Generator):
         frequencies = self.counts[is_known] / self.counts.sum()
         self.register_buffer("log_frequencies", frequencies.log(), persistent=False)
         self.register_buffer("rarities", balancing_weights(self.counts)[is_known] - 1, persistent=False)
-        self.geometry_moments = nn.Buffer(torch.ones(2, _GEOMETRY_WIDTH))
+        self.geometry_moments = nn.Buffer(torch.ones(2, GEOMETRY_WIDTH))
         self.feature_moments = nn.Buffer(torch.ones(2, feature_width))
         self.mean_image_weight = nn.Buffer(torch.ones(()))
         self.stacking_weights = nn.Buffer(torch.zeros(2 + self.ensembles.count))
@@ -207,7 +165,7 @@ class BalancedGenerator(Generator):
             spread, mean = torch.std_mean(examples["geometry"], dim=0, correction=0)
             if "logits" not in examples and self.header.task == "sgdet":
                 # Counts of annotated boxes say nothing about counts of detections, so they are not read.
-                spread[-_CROWD_COLUMNS:] = torch.inf
+                spread[-CROWD_COLUMNS:] = torch.inf
             self.geometry_moments.copy_(torch.stack([mean, spread.clamp(min=0.05)]))
         if "features" in examples:
             spread, mean = torch.std_mean(examples["features"].float(), dim=0, correction=0)
@@ -234,7 +192,7 @@ class BalancedGenerator(Generator):
 
     def make_optimizer(self, rate: float | Tensor) -> torch.optim.Optimizer:
         # A longer run forgets as much in each pass as the usual one.
-        decay = self.recipe.weight_decay * min(1, _USUAL_ITERATIONS / self.recipe.iterations)
+        decay = self.recipe.weight_decay * min(1, USUAL_ITERATIONS / self.recipe.iterations)
         return torch.optim.AdamW(
             self.parameters(), rate, weight_decay=decay, fused=True, capturable=isinstance(rate, Tensor)
         )
@@ -299,168 +257,6 @@ class BalancedGenerator(Generator):
         (outputs, log_weights), logits = self.ensembles.means(*self._standardised(inputs)), inputs["logits"]
         ensembles = (each + self.log_frequencies for each in outputs)
         return torch.stack([logits, self.log_frequencies.expand_as(logits), *ensembles]), log_weights.exp()
-
-
-class Ensembles(nn.Module):
-    """Small networks that read a pair's labels and geometry, and as many that read its union feature too.
-
-    Features can be memorised where labels cannot, so the two kinds are kept apart and weighted separately.
-    With 0 `classes` or a `feature_width` of 0 there is one ensemble.
-    """
-
-    def __init__(
-        self, recipe: BalancedRecipe, classes: int, feature_width: int, predicates: Sequence[str]
-    ) -> None:
-        super().__init__()
-        self.count = bool(classes) + bool(feature_width)
-        self.members, self.dropout, width = recipe.members, recipe.dropout, recipe.width
-        networks = self.count * self.members
-        self.is_shared = recipe.shared_weights
-        if classes:
-            tables = (nn.Embedding(classes, networks * _EMBEDDING_WIDTH) for _ in range(2 + self.is_shared))
-            self.embeddings = nn.ModuleList(tables)
-            for weight in self.embeddings.parameters():
-                nn.init.normal_(weight, std=0.03)
-            self.geometry = ParallelLinear(networks, _GEOMETRY_WIDTH, _EMBEDDING_WIDTH)
-        if feature_width:
-            self.features = ParallelLinear(self.members, feature_width, _EMBEDDING_WIDTH)
-        widths = [(3 * bool(classes) + bool(feature_width)) * _EMBEDDING_WIDTH, *[width] * recipe.layers]
-        self.hidden = nn.ModuleList(ParallelLinear(networks, *each) for each in pairwise(widths))
-        self.output = ParallelLinear(networks, width, len(predicates) + 1)
-        nn.init.zeros_(self.output.weight)
-        if self.is_shared:
-            self.words = nn.Buffer(functional.pad(shared_words(predicates) * _WORD_SCALE, (0, 1)))
-            self.word_weight = nn.Parameter(torch.zeros(networks, width, len(self.words)))
-
-    def forward(
-        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """From (rows, 2) labels, `pair_geometry` and features.
-
-        Returns:
-            Each member's (ensembles, members, rows, P) logits, and its log image weight for each row.
-        """
-        inputs: list[Tensor] = []
-        if labels is not None:
-            inputs += map(torch.index_select, self._label_vectors(), (1, 1), labels.unbind(dim=1))
-            inputs.append(functional.gelu(self.geometry(geometry)))
-        if features is not None:
-            seen = functional.gelu(self.features(self._drop(features, self.dropout)))
-            inputs.append(functional.pad(seen, (0, 0, 0, 0, (self.count - 1) * self.members, 0)))
-        hidden = self._drop(torch.cat(inputs, dim=2), self.dropout * 2 / 3)
-        for layer in self.hidden:
-            hidden = self._drop(functional.gelu(layer(hidden)), self.dropout)
-        outputs = torch.baddbmm(self.output.bias, hidden, self._output_weight())
-        outputs = outputs.unflatten(0, (self.count, self.members))
-        return outputs[..., :-1], outputs[..., -1].clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT)
-
-    def means(
-        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
-    ) -> tuple[list[Tensor], Tensor]:
-        """`forward` without dropout: each ensemble's mean logits, and the mean of all log image weights.
-
-        It is faster. What a label adds to the first layer is worked out for each class rather than for each
-        pair, and one network's activations at a time stay in the processor's cache.
-        """
-        first, *further = list[Any](self.hidden)
-        weights, output_weight = first.weight.split(_EMBEDDING_WIDTH, dim=1), self._output_weight()
-        if labels is not None:
-            subjects, objects = self._label_vectors()
-            by_class = torch.cat([subjects @ weights[0] + first.bias, objects @ weights[1]], dim=1)
-            rows = torch.stack([labels[:, 0], labels[:, 1] + subjects.shape[1]], dim=1)
-        outputs = []
-        for network in range(self.count * self.members):
-            if labels is None:
-                hidden = first.one(network, functional.gelu(self.features.one(network, features)))
-            else:
-                hidden = functional.embedding_bag(rows, by_class[network], mode="sum")
-                hidden.addmm_(functional.gelu(self.geometry.one(network, geometry)), weights[2][network])
-                if (member := network - self.members) >= 0:
-                    hidden.addmm_(functional.gelu(self.features.one(member, features)), weights[3][network])
-            for layer in further:
-                hidden = layer.one(network, functional.gelu(hidden))
-            outputs.append(self.output.bias[network].addmm(functional.gelu(hidden), output_weight[network]))
-        log_weights = torch.stack([each[:, -1] for each in outputs])
-        totals = (
-            reduce(torch.add, outputs[start:][: self.members])
-            for start in range(0, len(outputs), self.members)
-        )
-        return (
-            [total[:, :-1] / self.members for total in totals],
-            log_weights.clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT).mean(dim=0),
-        )
-
-    def _label_vectors(self) -> list[Tensor]:
-        """(networks, classes, width) of subjects, and of objects."""
-        tables = list(self.embeddings.parameters())
-        vectors = (table + tables[2] if self.is_shared else table for table in tables[:2])
-        return [each.unflatten(1, (-1, _EMBEDDING_WIDTH)).transpose(0, 1) for each in vectors]
-
-    def _output_weight(self) -> Tensor:
-        return self.output.weight + self.word_weight @ self.words if self.is_shared else self.output.weight
-
-    def _drop(self, values: Tensor, rate: float) -> Tensor:
-        """Dropout at the nearest 256th: on a CPU, a random number for each value is a fifth of a step."""
-        if not self.training:
-            return values
-        dropped = min(round(256 * rate), 255)
-        words = values.new_empty(math.ceil(values.numel() / 8), dtype=torch.int64).random_(-(2**63), None)
-        is_kept = words.view(torch.uint8)[: values.numel()].view(values.shape).ge_(dropped)
-        return values * is_kept.to(values.dtype).mul_(256 / (256 - dropped))
-
-
-class ParallelLinear(nn.Module):
-    """A linear layer for each member: ([members,] rows, inputs) to (members, rows, outputs)."""
-
-    def __init__(self, members: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = 1 / math.sqrt(inputs)
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, rows.expand(len(self.weight), -1, -1), self.weight)
-
-    def one(self, member: int, rows: Any) -> Tensor:
-        return self.bias[member].addmm(rows, self.weight[member])
-
-
-def shared_words(predicates: Sequence[str]) -> Tensor:
-    """(words, P) which names have each word that several have, as "parked on" and "parked along" do."""
-    words = [set(re.findall(r"[^\W_]+", name.casefold())) for name in predicates]
-    uses = Counter(word for own in words for word in own)
-    shared = sorted(word for word, count in uses.items() if count > 1)
-    return torch.tensor([[float(word in own) for own in words] for word in shared]).view(-1, len(predicates))
-
-
-def pair_geometry(layout: Layout) -> Tensor:
-    """(pairs, 28) where the two boxes lie, how they overlap and how crowded their image is."""
-    first, second = layout.boxes[layout.pair_indices].unbind(dim=1)
-    low, high = torch.minimum(first, second), torch.maximum(first, second)
-    first_sides, second_sides, union = (
-        (end[:, 2:] - start[:, :2]).clamp(min=_SHORTEST_SIDE)
-        for start, end in ((first, first), (second, second), (low, high))
-    )
-    overlap = low[:, 2:] - high[:, :2]
-    intersection, first_area, second_area = (
-        sides.prod(dim=1, keepdim=True) for sides in (overlap.clamp(min=0), first_sides, second_sides)
-    )
-    shift = (first - second).unflatten(1, (2, 2)).mean(dim=1)
-    columns = [
-        *(first, second, first_sides.log(), second_sides.log()),
-        *((shift / first_sides).asinh(), (shift / second_sides).asinh()),
-        *((first - second) / union.repeat(1, 2), overlap / union),
-        *(intersection / area for area in (first_area, second_area, first_area + second_area - intersection)),
-        _occurrences(layout.images * 2**32 + layout.labels)[layout.pair_indices].log(),
-        _occurrences(layout.images)[layout.pair_indices[:, :1]].log(),
-    ]
-    return torch.cat(columns, dim=1)
-
-
-def _occurrences(keys: Tensor) -> Tensor:
-    """How often each key occurs. Unlike `unique`, it has the fixed shapes that `torch.export` needs."""
-    ordered = keys.sort().values
-    return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
 
 
 def _centred(biases: Tensor) -> Tensor:

@@ -1,0 +1,152 @@
+"""The networks of recipe `balanced`."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sbg.corrections.balanced.geometry import GEOMETRY_WIDTH
+from sbg.corrections.balanced.recipe import BalancedRecipe
+
+_EMBEDDING_WIDTH = 64
+_WORD_SCALE = 2.0
+_LARGEST_LOG_WEIGHT = 4
+
+
+class Ensembles(nn.Module):
+    """Small networks that read a pair's labels and geometry, and as many that read its union feature too.
+
+    Features can be memorised where labels cannot, so the two kinds are kept apart and weighted separately.
+    With 0 `classes` or a `feature_width` of 0 there is one ensemble.
+    """
+
+    def __init__(
+        self, recipe: BalancedRecipe, classes: int, feature_width: int, predicates: Sequence[str]
+    ) -> None:
+        super().__init__()
+        self.count = bool(classes) + bool(feature_width)
+        self.members, self.dropout, width = recipe.members, recipe.dropout, recipe.width
+        networks = self.count * self.members
+        self.is_shared = recipe.shared_weights
+        if classes:
+            tables = (nn.Embedding(classes, networks * _EMBEDDING_WIDTH) for _ in range(2 + self.is_shared))
+            self.embeddings = nn.ModuleList(tables)
+            for weight in self.embeddings.parameters():
+                nn.init.normal_(weight, std=0.03)
+            self.geometry = ParallelLinear(networks, GEOMETRY_WIDTH, _EMBEDDING_WIDTH)
+        if feature_width:
+            self.features = ParallelLinear(self.members, feature_width, _EMBEDDING_WIDTH)
+        widths = [(3 * bool(classes) + bool(feature_width)) * _EMBEDDING_WIDTH, *[width] * recipe.layers]
+        self.hidden = nn.ModuleList(ParallelLinear(networks, *each) for each in pairwise(widths))
+        self.output = ParallelLinear(networks, width, len(predicates) + 1)
+        nn.init.zeros_(self.output.weight)
+        if self.is_shared:
+            self.words = nn.Buffer(functional.pad(shared_words(predicates) * _WORD_SCALE, (0, 1)))
+            self.word_weight = nn.Parameter(torch.zeros(networks, width, len(self.words)))
+
+    def forward(
+        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """From (rows, 2) labels, `pair_geometry` and features.
+
+        Returns:
+            Each member's (ensembles, members, rows, P) logits, and its log image weight for each row.
+        """
+        inputs: list[Tensor] = []
+        if labels is not None:
+            inputs += map(torch.index_select, self._label_vectors(), (1, 1), labels.unbind(dim=1))
+            inputs.append(functional.gelu(self.geometry(geometry)))
+        if features is not None:
+            seen = functional.gelu(self.features(self._drop(features, self.dropout)))
+            inputs.append(functional.pad(seen, (0, 0, 0, 0, (self.count - 1) * self.members, 0)))
+        hidden = self._drop(torch.cat(inputs, dim=2), self.dropout * 2 / 3)
+        for layer in self.hidden:
+            hidden = self._drop(functional.gelu(layer(hidden)), self.dropout)
+        outputs = torch.baddbmm(self.output.bias, hidden, self._output_weight())
+        outputs = outputs.unflatten(0, (self.count, self.members))
+        return outputs[..., :-1], outputs[..., -1].clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT)
+
+    def means(
+        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        """`forward` without dropout: each ensemble's mean logits, and the mean of all log image weights.
+
+        It is faster. What a label adds to the first layer is worked out for each class rather than for each
+        pair, and one network's activations at a time stay in the processor's cache.
+        """
+        first, *further = list[Any](self.hidden)
+        weights, output_weight = first.weight.split(_EMBEDDING_WIDTH, dim=1), self._output_weight()
+        if labels is not None:
+            subjects, objects = self._label_vectors()
+            by_class = torch.cat([subjects @ weights[0] + first.bias, objects @ weights[1]], dim=1)
+            rows = torch.stack([labels[:, 0], labels[:, 1] + subjects.shape[1]], dim=1)
+        outputs = []
+        for network in range(self.count * self.members):
+            if labels is None:
+                hidden = first.one(network, functional.gelu(self.features.one(network, features)))
+            else:
+                hidden = functional.embedding_bag(rows, by_class[network], mode="sum")
+                hidden.addmm_(functional.gelu(self.geometry.one(network, geometry)), weights[2][network])
+                if (member := network - self.members) >= 0:
+                    hidden.addmm_(functional.gelu(self.features.one(member, features)), weights[3][network])
+            for layer in further:
+                hidden = layer.one(network, functional.gelu(hidden))
+            outputs.append(self.output.bias[network].addmm(functional.gelu(hidden), output_weight[network]))
+        log_weights = torch.stack([each[:, -1] for each in outputs])
+        totals = (
+            reduce(torch.add, outputs[start:][: self.members])
+            for start in range(0, len(outputs), self.members)
+        )
+        return (
+            [total[:, :-1] / self.members for total in totals],
+            log_weights.clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT).mean(dim=0),
+        )
+
+    def _label_vectors(self) -> list[Tensor]:
+        """(networks, classes, width) of subjects, and of objects."""
+        tables = list(self.embeddings.parameters())
+        vectors = (table + tables[2] if self.is_shared else table for table in tables[:2])
+        return [each.unflatten(1, (-1, _EMBEDDING_WIDTH)).transpose(0, 1) for each in vectors]
+
+    def _output_weight(self) -> Tensor:
+        return self.output.weight + self.word_weight @ self.words if self.is_shared else self.output.weight
+
+    def _drop(self, values: Tensor, rate: float) -> Tensor:
+        """Dropout at the nearest 256th: on a CPU, a random number for each value is a fifth of a step."""
+        if not self.training:
+            return values
+        dropped = min(round(256 * rate), 255)
+        words = values.new_empty(math.ceil(values.numel() / 8), dtype=torch.int64).random_(-(2**63), None)
+        is_kept = words.view(torch.uint8)[: values.numel()].view(values.shape).ge_(dropped)
+        return values * is_kept.to(values.dtype).mul_(256 / (256 - dropped))
+
+
+class ParallelLinear(nn.Module):
+    """A linear layer for each member: ([members,] rows, inputs) to (members, rows, outputs)."""
+
+    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(inputs)
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, rows.expand(len(self.weight), -1, -1), self.weight)
+
+    def one(self, member: int, rows: Any) -> Tensor:
+        return self.bias[member].addmm(rows, self.weight[member])
+
+
+def shared_words(predicates: Sequence[str]) -> Tensor:
+    """(words, P) which names have each word that several have, as "parked on" and "parked along" do."""
+    words = [set(re.findall(r"[^\W_]+", name.casefold())) for name in predicates]
+    uses = Counter(word for own in words for word in own)
+    shared = sorted(word for word, count in uses.items() if count > 1)
+    return torch.tensor([[float(word in own) for own in words] for word in shared]).view(-1, len(predicates))

@@ -1,0 +1,40 @@
+"""What the generator of recipe `balanced` reads of a pair's boxes."""
+
+import torch
+from torch import Tensor
+
+from sbg.pairs import Layout
+
+GEOMETRY_WIDTH = 28
+CROWD_COLUMNS = 3
+_SHORTEST_SIDE = 1e-3
+
+
+def pair_geometry(layout: Layout) -> Tensor:
+    """(pairs, 28) where the two boxes lie, how they overlap and how crowded their image is."""
+    first, second = layout.boxes[layout.pair_indices].unbind(dim=1)
+    low, high = torch.minimum(first, second), torch.maximum(first, second)
+    first_sides, second_sides, union = (
+        (end[:, 2:] - start[:, :2]).clamp(min=_SHORTEST_SIDE)
+        for start, end in ((first, first), (second, second), (low, high))
+    )
+    overlap = low[:, 2:] - high[:, :2]
+    intersection, first_area, second_area = (
+        sides.prod(dim=1, keepdim=True) for sides in (overlap.clamp(min=0), first_sides, second_sides)
+    )
+    shift = (first - second).unflatten(1, (2, 2)).mean(dim=1)
+    columns = [
+        *(first, second, first_sides.log(), second_sides.log()),
+        *((shift / first_sides).asinh(), (shift / second_sides).asinh()),
+        *((first - second) / union.repeat(1, 2), overlap / union),
+        *(intersection / area for area in (first_area, second_area, first_area + second_area - intersection)),
+        _occurrences(layout.images * 2**32 + layout.labels)[layout.pair_indices].log(),
+        _occurrences(layout.images)[layout.pair_indices[:, :1]].log(),
+    ]
+    return torch.cat(columns, dim=1)
+
+
+def _occurrences(keys: Tensor) -> Tensor:
+    """How often each key occurs. Unlike `unique`, it has the fixed shapes that `torch.export` needs."""
+    ordered = keys.sort().values
+    return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
