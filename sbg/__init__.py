@@ -5,10 +5,11 @@ from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sbg.cache_schema import Cache, CacheError, CacheWriter
+    from sbg.cache_schema import Cache, CacheError
     from sbg.classifier import train_classifier_correction
     from sbg.corrections import Correction, fitting_splits
     from sbg.errors import UserError
+    from sbg.importing.writer import CacheWriter
     from sbg.pairs import Pairs
     from sbg.settings import load_settings
     from sbg.train_bgan import load_generator
@@ -32,7 +33,7 @@ __all__ = [
 _HOMES = {
     "Cache": "cache_schema",
     "CacheError": "cache_schema",
-    "CacheWriter": "cache_schema",
+    "CacheWriter": "importing.writer",
     "Correction": "corrections",
     "Pairs": "pairs",
     "UserError": "errors",

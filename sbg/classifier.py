@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sbg.cache_schema import Header, Part
-from sbg.cache_schema.conventions import ScoreCheck
 from sbg.cache_schema.header import BACKGROUND, ScoreKind
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.record import as_numpy
+from sbg.conventions import ScoreCheck
 from sbg.corrections import Generator, Recipe, Split
 from sbg.errors import UserError
 from sbg.train_bgan import new_generator, resolve_recipe
@@ -81,7 +81,7 @@ def train_classifier_correction(
     # Examples have no objects, and no images.
     recipe = recipe.model_copy(update=dict.fromkeys({"layout", "image_weights"} & dict(recipe).keys(), False))
     # Its columns are the labels themselves, so only their being logits can be in doubt.
-    check = ScoreCheck(header, background="first")
+    check = ScoreCheck(header.score_kind, header.has_background, background="first")
     check.add(train.logits, train.pair_labels)
     if check.problem():
         raise UserError("the logits look like probabilities; give logits or log-probabilities")

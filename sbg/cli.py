@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sbg.errors import UserError
+from sbg.errors import CacheError, UserError
 
 # In the order of a user's work. The modules import torch only inside their commands.
 _COMMANDS = {
@@ -48,11 +48,7 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ValueError, OSError) as error:
-            from sbg.cache_schema import CacheError
-
-            if not isinstance(error, UserError | CacheError | OSError):
-                raise
+        except (UserError, CacheError, OSError) as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from None
 
 

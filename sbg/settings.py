@@ -16,7 +16,7 @@ from pydantic import (
     ValidationError,
 )
 
-from sbg.cache_schema.conventions import BoxFormat
+from sbg.boxes import BoxFormat
 from sbg.errors import UserError
 from sbg.files import replacing
 

@@ -1,21 +1,18 @@
 """The Zarr cache that joins the three stages. docs/cache.md gives its format."""
 
 from sbg.cache_schema.cache import Cache
-from sbg.cache_schema.errors import CacheError, DamageError
 from sbg.cache_schema.header import Coverage, Header, Manifest
-from sbg.cache_schema.importing import import_outputs
 from sbg.cache_schema.inspection import describe_cache, verify_cache
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import ImageRecord, Part
 from sbg.cache_schema.record import make_record
 from sbg.cache_schema.split_writer import SplitWriter
 from sbg.cache_schema.tables import FrequencyTable, Projection, TrainingStatistics
-from sbg.cache_schema.writer import CacheWriter
+from sbg.errors import CacheError, DamageError
 
 __all__ = [
     "Cache",
     "CacheError",
-    "CacheWriter",
     "Coverage",
     "DamageError",
     "FrequencyTable",
@@ -28,7 +25,6 @@ __all__ = [
     "SplitWriter",
     "TrainingStatistics",
     "describe_cache",
-    "import_outputs",
     "make_record",
     "verify_cache",
 ]

@@ -19,9 +19,9 @@ from zarr.codecs import BloscCodec
 from zarr.core.buffer import Buffer
 from zarr.storage import MemoryStore
 
-from sbg.cache_schema.errors import DamageError
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
+from sbg.errors import DamageError
 
 METADATA_KEY = "zarr.json"
 TABLES = "tables"

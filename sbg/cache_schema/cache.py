@@ -19,13 +19,13 @@ from sbg.cache_schema.bundle import (
     read_attributes,
     write_bundle,
 )
-from sbg.cache_schema.errors import CacheError, DamageError
 from sbg.cache_schema.header import FORMAT_VERSION, Header, Manifest
 from sbg.cache_schema.images import ImageDigests, annotation_digest, as_digests
 from sbg.cache_schema.part import FEATURE_ARRAYS, AnnotatedPart, Annotation, Array, Part
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.store import Store
 from sbg.cache_schema.tables import FrequencyTable, Projection
+from sbg.errors import CacheError, DamageError
 
 Model = TypeVar("Model", bound=BaseModel)
 

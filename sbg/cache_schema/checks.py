@@ -6,11 +6,11 @@ from itertools import compress
 import numpy as np
 
 from sbg.cache_schema.cache import Cache
-from sbg.cache_schema.errors import CacheError
 from sbg.cache_schema.images import ImageDigests, annotation_digest, is_among
 from sbg.cache_schema.likeness import find_images, has_same_classes
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import Annotation, Array
+from sbg.errors import CacheError
 
 FITTED_SPLITS = ("train", "val")
 """The splits that models and corrections learn from. Any other is a test."""

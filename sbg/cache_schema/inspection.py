@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from sbg.cache_schema.bundle import Bundle
 from sbg.cache_schema.cache import Cache
-from sbg.cache_schema.errors import CacheError
 from sbg.cache_schema.weights import decode_generator
+from sbg.errors import CacheError
 
 
 def describe_cache(cache: Cache) -> list[str]:

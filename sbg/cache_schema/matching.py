@@ -1,33 +1,11 @@
-"""Box overlap, and which ground-truth boxes and relations a model's objects and pairs stand for.
-
-Boxes are (..., 4) x1, y1, x2, y2, and a side is `x2 - x1 + 1` long.
-"""
-
-from typing import Any, TypeVar
+"""Which ground-truth boxes and relations a model's objects and pairs stand for."""
 
 import numpy as np
 
+from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.part import Array
 
-ArrayOrTensor = TypeVar("ArrayOrTensor", bound=Any)
-
-MATCH_IOU = 0.5
 _MATCHES_AT_ONCE = 1 << 24
-
-
-def intersection_area(first: ArrayOrTensor, second: ArrayOrTensor) -> ArrayOrTensor:
-    """Of boxes that broadcast against each other, both arrays or both tensors."""
-    # `clip` is the elementwise minimum and maximum that NumPy and torch spell alike.
-    sides = first[..., 2:].clip(max=second[..., 2:]) - first[..., :2].clip(min=second[..., :2]) + 1
-    sides = sides.clip(min=0)
-    return sides[..., 0] * sides[..., 1]
-
-
-def inclusive_iou(first: ArrayOrTensor, second: ArrayOrTensor) -> ArrayOrTensor:
-    """IoU of boxes that broadcast against each other, both arrays or both tensors."""
-    intersection = intersection_area(first, second)
-    areas = [(boxes[..., 2:] - boxes[..., :2] + 1).prod(-1) for boxes in (first, second)]
-    return intersection / (areas[0] + areas[1] - intersection)
 
 
 def match_given(object_sources: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sbg.cache_schema.errors import CacheError
+from sbg.errors import CacheError
 
 Array = NDArray[Any]
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from sbg.cache_schema.conventions import option
-from sbg.cache_schema.errors import CacheError
 from sbg.cache_schema.header import Header
 from sbg.cache_schema.matching import label_pairs, match_detections, match_given
 from sbg.cache_schema.part import COLUMNS, RAGGED_LEVELS, Array, ImageRecord
+from sbg.conventions import option
+from sbg.errors import CacheError
 
 _AXIS_LENGTHS = {"width_height": 2, "corner": 4, "triplet": 3, "end": 2}
 

@@ -8,11 +8,11 @@ import xxhash
 
 from sbg.cache_schema.bundle import METADATA_KEY, TABLES, Bundle, write_bundle
 from sbg.cache_schema.cache import GENERATORS, Cache, sealed
-from sbg.cache_schema.errors import CacheError, DamageError
 from sbg.cache_schema.header import Coverage, Manifest
 from sbg.cache_schema.images import digest_part
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import COLUMNS, Array, Part
+from sbg.errors import CacheError, DamageError
 
 PART_BYTES = 128 << 20
 PART_IMAGES = 1024

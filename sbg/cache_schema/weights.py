@@ -8,8 +8,8 @@ import safetensors.numpy
 import xxhash
 from safetensors import SafetensorError
 
-from sbg.cache_schema.errors import CacheError, DamageError
 from sbg.cache_schema.part import Array
+from sbg.errors import CacheError, DamageError
 
 GENERATOR_VERSION = 3
 _GENERATOR_KEY = "sbg_generator"

@@ -99,9 +99,9 @@ def command(
     if splits and not annotations:
         raise click.UsageError("--splits is for --annotations")
 
-    from sbg.cache_schema import import_outputs
     from sbg.console import say
     from sbg.importing import import_annotations, import_results, is_torch_file, read_annotations
+    from sbg.importing.npz import import_outputs
     from sbg.limits import MAX_CLASSES, MAX_PREDICATES
 
     location = optional_settings(config, cache).cache

@@ -6,4 +6,5 @@ from sbg.corrections.baselines import Dlfe, LogitAdjust, Reweight, Uncorrected
 from sbg.corrections.generator import Generator, Recipe
 from sbg.corrections.inf import Inf
 from sbg.corrections.paper import PaperGenerator, PaperRecipe
-from sbg.corrections.splits import CannotFitError, Split, fitting_splits
+from sbg.corrections.splits import Split, fitting_splits
+from sbg.errors import CannotFitError

@@ -17,8 +17,8 @@ from torch import Tensor
 from sbg.cache_schema import Header
 from sbg.cache_schema.part import NO_LOGITS
 from sbg.corrections.base import Correction
-from sbg.corrections.splits import CannotFitError, Split
-from sbg.errors import UserError
+from sbg.corrections.splits import Split
+from sbg.errors import CannotFitError, UserError
 from sbg.pairs import Pairs
 
 Background = Literal["uniform", "zero"]

@@ -11,7 +11,8 @@ from torch import Tensor
 from sbg.cache_schema import Part
 from sbg.cache_schema.part import Array
 from sbg.corrections.base import Correction
-from sbg.corrections.splits import CannotFitError, Split
+from sbg.corrections.splits import Split
+from sbg.errors import CannotFitError
 from sbg.metrics.matching import relation_indices
 from sbg.pairs import Pairs
 

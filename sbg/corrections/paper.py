@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from sbg.cache_schema.part import NO_LOGITS, Array
 from sbg.corrections.generator import Batch, Generator, Recipe
-from sbg.corrections.splits import CannotFitError, Split
+from sbg.corrections.splits import Split
 from sbg.corrections.trainer import KERNEL, SLOPE, pointwise_stack, train_gan, true_bias
-from sbg.errors import UserError
+from sbg.errors import CannotFitError, UserError
 from sbg.pairs import Pairs
 
 _GLOBAL_BIAS_FLOOR = 0.001

@@ -16,7 +16,7 @@ from sbg.cache_schema.header import Manifest
 from sbg.cache_schema.part import NO_LOGITS, Array
 from sbg.console import progress
 from sbg.devices import pick_device
-from sbg.errors import UserError
+from sbg.errors import CannotFitError, UserError
 from sbg.metrics.matching import match_by_index, pair_indices
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, batches, score_rankings
@@ -26,10 +26,6 @@ if TYPE_CHECKING:
     from sbg.corrections.base import Correction
 
 _HELD_OUT_ONE_IN = 10
-
-
-class CannotFitError(UserError):
-    """The cache lacks something that a correction needs."""
 
 
 class _AbsentScores(Tensor):

@@ -14,8 +14,8 @@ from sbg.console import progress
 from sbg.corrections.base import seeded
 from sbg.corrections.generator import PAIRS_PER_CHUNK, Batch, Generator, rmsprop
 from sbg.corrections.replay import ReplayedSteps
-from sbg.corrections.splits import CannotFitError, Split, foreground_rows
-from sbg.errors import UserError
+from sbg.corrections.splits import Split, foreground_rows
+from sbg.errors import CannotFitError, UserError
 from sbg.pairs import Pairs
 
 KERNEL, SLOPE = 3, 0.2

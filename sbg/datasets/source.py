@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sbg.cache_schema.conventions import BoxCheck, BoxFormat, option, to_corners
+from sbg.boxes import BoxFormat, to_corners
+from sbg.conventions import BoxCheck, option
 from sbg.datasets.contents import SUFFIXES, Contents, contents_of
 from sbg.datasets.records import read_json, read_records
 from sbg.datasets.scene import SPLITS, Scene, Splits

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from sbg import limits
-from sbg.cache_schema.conventions import is_background, strip_background
+from sbg.conventions import is_background, strip_background
 from sbg.datasets.scene import BACKGROUND
 from sbg.errors import UserError
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema import CacheError
 from sbg.cache_schema.header import ScoreKind, Task
-from sbg.cache_schema.matching import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.part import Annotation, Array
 from sbg.cache_schema.record import as_numpy
 from sbg.importing.results_file import Prediction

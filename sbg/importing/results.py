@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from sbg.cache_schema import Cache, CacheError, CacheWriter, Manifest
+from sbg.cache_schema import Cache, CacheError, Manifest
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.checks import FITTED_SPLITS, are_other_annotated_images
 from sbg.cache_schema.header import ScoreKind, Task
@@ -33,6 +33,7 @@ from sbg.importing.predictions import (
     triplet_scores,
 )
 from sbg.importing.results_file import VISUAL_INFO, Prediction, read_results_file
+from sbg.importing.writer import CacheWriter
 from sbg.limits import MAX_CLASSES, MAX_PREDICATES
 
 # Small, because the whole file is in memory beside a part.

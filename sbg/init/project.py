@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
-from sbg.cache_schema.conventions import BoxFormat
+from sbg.boxes import BoxFormat
 from sbg.datasets import Dataset, check_images, load_dataset, read_dictionary
 from sbg.datasets.formats import recognise, unread_annotations
 from sbg.datasets.images import UndecidedRotationError, exif_evidence

@@ -12,7 +12,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from sbg.cache_schema.matching import inclusive_iou
+from sbg.boxes import inclusive_iou
 
 LateNmsVariant = Literal["motif", "transformer", "final"]
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import StrictInt
 
-from sbg.cache_schema.conventions import BoxCheck, BoxFormat, option, to_corners
+from sbg.boxes import BoxFormat, to_corners
+from sbg.conventions import BoxCheck, option, require_choice
 from sbg.datasets.records import Box, FileName, Name, Side, read_json
 from sbg.errors import UserError
 from sbg.limits import MAX_BOXES_PER_IMAGE
@@ -26,8 +27,8 @@ def checked_boxes(boxes: NDArray, size: tuple[int, int], box_format: BoxFormat |
         raise UserError(
             f"{boxes.size // 4:,} boxes are over the limit of {MAX_BOXES_PER_IMAGE:,}; keep the best"
         )
-    corners = to_corners(boxes.astype(np.float64).reshape(-1, 4), box_format or "xyxy", size)
     check = BoxCheck(box_format)
+    corners = to_corners(boxes.astype(np.float64).reshape(-1, 4), box_format or "xyxy", size)
     check.add(corners, np.array(size))
     if problem := check.problem():
         raise UserError(problem)
@@ -87,6 +88,7 @@ class BoxesFile:
 
     @classmethod
     def read(cls, path: Path | str, box_format: BoxFormat | None = None, first_class: int = 1) -> Self:
+        require_choice("box_format", box_format, get_args(BoxFormat))
         path = Path(path)
         entries = read_json(path, dict[FileName, _Entry])
         for name, entry in entries.items():

@@ -6,7 +6,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from sbg.cache_schema.conventions import BoxFormat
+from sbg.boxes import BoxFormat
 from sbg.cache_schema.record import as_numpy
 from sbg.devices import exact_convolutions, naming_a_full_gpu, pick_device
 from sbg.errors import UserError

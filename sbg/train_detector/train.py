@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from sbg.cache_schema.matching import MATCH_IOU
+from sbg.boxes import MATCH_IOU
 from sbg.console import note, progress
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset, read_image
 from sbg.devices import naming_a_full_gpu, pick_device

@@ -5,10 +5,10 @@ import torch
 
 from sbg import Cache
 from sbg.cache_schema import Part, make_record
-from sbg.cache_schema import writer as writer_module
 from sbg.corrections import PaperRecipe, fitting_splits
 from sbg.corrections.splits import foreground_rows
 from sbg.corrections.trainer import Trainer, training_batches
+from sbg.importing import writer as writer_module
 from sbg.pairs import Pairs
 from tests.corrections.plain_algorithm import PlainAlgorithm, untrained
 from tests.toy_outputs import toy_image, write_toy_cache

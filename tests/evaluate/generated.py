@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from sbg.cache_schema import Cache, CacheWriter, Header, make_record
+from sbg.cache_schema import Cache, Header, make_record
 from sbg.cache_schema.header import BACKGROUND
+from sbg.importing.writer import CacheWriter
 from sbg.pairs import Pairs
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sbg import Cache
-from sbg.cache_schema.importing import _images
+from sbg.importing.npz import _images
 from tests.importing.forks import (
     CLASSES,
     PREDICATES,

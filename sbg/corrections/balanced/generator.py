@@ -16,8 +16,9 @@ from sbg.corrections.balanced.geometry import CROWD_COLUMNS, GEOMETRY_WIDTH, pai
 from sbg.corrections.balanced.recipe import USUAL_ITERATIONS, BalancedRecipe
 from sbg.corrections.baselines import Reweight, Uncorrected, balancing_weights
 from sbg.corrections.generator import Batch, Generator
-from sbg.corrections.splits import CannotFitError, Split
+from sbg.corrections.splits import Split
 from sbg.corrections.trainer import read_pool, train_gan, true_bias
+from sbg.errors import CannotFitError
 from sbg.metrics.intervals import paired_difference
 from sbg.pairs import Pairs
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
-from sbg.cache_schema.conventions import is_background, option
+from sbg.conventions import is_background, option
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, FileName, Id, Name, Side
 from sbg.datasets.scene import BACKGROUND, Scene

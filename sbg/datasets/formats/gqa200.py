@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbg.cache_schema.conventions import strip_background
+from sbg.conventions import strip_background
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
 from sbg.datasets.scene import BACKGROUND, Scene

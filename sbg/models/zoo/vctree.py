@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sbg.cache_schema.matching import intersection_area
+from sbg.boxes import intersection_area
 from sbg.errors import UserError
 from sbg.models.batch import Context, ObjectBatch, best_classes
 from sbg.models.boxes import box_iou

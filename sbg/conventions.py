@@ -9,24 +9,18 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sbg.cache_schema.errors import CacheError
-from sbg.cache_schema.header import Header
-from sbg.cache_schema.matching import MATCH_IOU, inclusive_iou
-from sbg.cache_schema.part import Array, CacheArrays
-
-BoxFormat = Literal["xyxy", "xywh", "cxcywh", "normalized-xyxy", "normalized-xywh", "normalized-cxcywh"]
-"""torchvision's names. `normalized` boxes are fractions of the image's width and height."""
+from sbg.boxes import BoxFormat, to_corners
+from sbg.errors import CacheError
 
 _PIXEL_FORMATS: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
 _NO_RELATION = re.compile(r"[\W_]*no[\W_]?(rel(ation(ship)?)?|predicate|object)[\W_]*|__background__", re.I)
 _BACKGROUND = re.compile(r"[\W_]*(background|bg|none|null|n/a|unrelated)[\W_]*", re.I)
-# Stands for the logarithm of 0: its exponential is 0 in float32, and sums of it stay finite.
-_LOWEST_LOGIT = -1e4
-_FEWEST_TO_JUDGE = 5
+FEWEST_TO_JUDGE = 5
 
 
 def option(name: str, value: object) -> str:
@@ -39,12 +33,12 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise CacheError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}")
 
 
-def _is_common(count: int, total: int) -> bool:
+def is_common(count: int, total: int) -> bool:
     """Whether `count` of `total` are too many to be strays."""
     return count > total / 2 or count > max(1, total / 5)
 
 
-def _is_clearly_more(count: int, rival: int) -> bool:
+def is_clearly_more(count: int, rival: int) -> bool:
     """Whether `count` is over twice `rival`, and more than three standard errors above it."""
     return count > 2 * rival and count - rival > 3 * math.sqrt(count + rival)
 
@@ -63,18 +57,7 @@ def strip_background(names: Sequence[str]) -> tuple[list[str], Literal["first", 
     return list(names), None
 
 
-def to_corners(boxes: Array, box_format: BoxFormat, size: Any) -> Array:
-    """(..., 4) boxes as x1, y1, x2, y2 in the pixels of an image whose `size` is its width and height."""
-    require_choice("box_format", box_format, get_args(BoxFormat))
-    if box_format.startswith("normalized"):
-        boxes = boxes * np.tile(size, 2)
-    if box_format.endswith("xyxy"):
-        return boxes
-    start = boxes[..., :2] - (boxes[..., 2:] / 2 if box_format.endswith("cxcywh") else 0)
-    return np.concatenate([start, start + boxes[..., 2:]], axis=-1)
-
-
-def _as_written(corners: Array, box_format: BoxFormat) -> Array:
+def _as_written(corners: NDArray, box_format: BoxFormat) -> NDArray:
     sides = corners[:, 2:] - corners[:, :2]
     if box_format == "xyxy":
         return corners
@@ -95,7 +78,7 @@ class BoxCheck:
         self._declared, self._assumed, self._name = declared, assumed, name
         self._counts: Counter[str] = Counter()
 
-    def add(self, corners: Array, sizes: Array) -> None:
+    def add(self, corners: NDArray, sizes: NDArray) -> None:
         """Count (N, 4) boxes as they were read, with the (N, 2) or (2,) width and height of their images."""
         sizes = np.broadcast_to(sizes, (len(corners), 2))
         reach = np.abs(corners).max(axis=1, initial=0)
@@ -116,13 +99,13 @@ class BoxCheck:
     def lies_outside(self) -> bool:
         """Whether many boxes reach well beyond their images, though no format was declared."""
         count = self._counts["far outside"]
-        return not self._declared and count >= _FEWEST_TO_JUDGE and _is_common(count, self._counts["all"])
+        return not self._declared and count >= FEWEST_TO_JUDGE and is_common(count, self._counts["all"])
 
     def problem(self, what: str = "boxes") -> str | None:
         """Why the boxes cannot be what they were read as, and the fix; None if they can."""
         counts, total = self._counts, self._counts["all"]
         # Whole numbers below 2 may be tiny real boxes, unless there is no other kind.
-        if _is_common(counts["fractions"], total) or 0 < total == counts["small"]:
+        if is_common(counts["fractions"], total) or 0 < total == counts["small"]:
             return (
                 f"the {what} look like fractions of the image "
                 f"({max(counts['small'], counts['fractions']):,} of {total:,}); write boxes in pixels, or "
@@ -133,9 +116,9 @@ class BoxCheck:
         hint = (
             f"say how they are written, as in {option(self._name, best if best != self._assumed else 'xywh')}"
         )
-        if _is_common(counts["inverted"], total):
+        if is_common(counts["inverted"], total):
             return f"{counts['inverted']:,} of {total:,} {what} end before they start; {hint}"
-        if self._declared or misfits < _FEWEST_TO_JUDGE or not _is_common(misfits, total):
+        if self._declared or misfits < FEWEST_TO_JUDGE or not is_common(misfits, total):
             return None
         leaving = f"{misfits:,} of {total:,} {what} leave their image"
         keep = f"--{self._name.replace('_', '-')} {self._assumed} if they do leave it"
@@ -146,28 +129,10 @@ class BoxCheck:
         return None
 
 
-def _misfits(corners: Array, sizes: Array, margin: float = 0.02) -> Array:
+def _misfits(corners: NDArray, sizes: NDArray, margin: float = 0.02) -> NDArray:
     """(N,) whether a box is inverted, or leaves its image by more than `margin` of a side and two pixels."""
     slack, start, end = margin * sizes + 2, corners[:, :2], corners[:, 2:]
     return np.logical_or(*((end < start - 1) | (start < -slack) | (end > sizes + slack)).T)
-
-
-def to_logits(scores: Array, header: Header, *, are_probabilities: bool) -> Array:
-    """A model's (pairs, columns) scores as the logits that `header` describes."""
-    if are_probabilities:
-        if ((scores < -1e-3) | (scores > 1 + 1e-3)).any():
-            raise CacheError(
-                "the scores were declared probabilities, but leave 0 to 1; leave that option out"
-            )
-        scores = scores.astype(np.float64).clip(0, 1)
-        if header.has_background and scores.shape[1] == header.num_predicates:
-            # A softmax over the predicates alone would lose how likely the pair is to be related at all.
-            scores = np.column_stack([(1 - scores.sum(axis=1)).clip(min=0), scores])
-        with np.errstate(divide="ignore"):
-            logs = np.log(scores) - (np.log1p(-scores) if header.score_kind == "sigmoid" else 0)
-        return logs.clip(_LOWEST_LOGIT, -_LOWEST_LOGIT)
-    is_log_of_zero = np.isneginf(scores)
-    return np.where(is_log_of_zero, _LOWEST_LOGIT, scores) if is_log_of_zero.any() else scores
 
 
 class ScoreCheck:
@@ -178,16 +143,22 @@ class ScoreCheck:
     """
 
     def __init__(
-        self, header: Header, probabilities: bool | None = None, background: str | None = None
+        self,
+        score_kind: str,
+        has_background: bool,
+        probabilities: bool | None = None,
+        background: str | None = None,
     ) -> None:
-        self._header, self._probabilities, self._background = header, probabilities, background
+        self._score_kind, self._has_background = score_kind, has_background
+        self._probabilities, self._background = probabilities, background
+        self._columns = 1
         self._counts: Counter[str] = Counter()
 
-    def add(self, logits: Array, labels: Array) -> None:
+    def add(self, logits: NDArray, labels: NDArray) -> None:
         """Count (pairs, columns) logits with their (pairs,) labels, 0 for a pair without a relation."""
         lowest, highest, sums = logits.min(axis=1), logits.max(axis=1), logits.sum(axis=1)
         varies = (lowest < highest) | ((logits.shape[1] == 1) & (highest != 0))
-        has_background = self._header.has_background
+        has_background, self._columns = self._has_background, logits.shape[1]
         related, last = np.flatnonzero(labels), logits.shape[1] - 1
         rows, predicates = logits[related], labels[related]
         best = logits.argmax(axis=1)[(labels == 0) & varies]
@@ -202,7 +173,7 @@ class ScoreCheck:
             "unrelated last": best == last,
             "related": predicates > 0,
         }
-        if self._probabilities and self._header.score_kind == "softmax":
+        if self._probabilities and self._score_kind == "softmax":
             kinds["not normalised"] = ~np.isclose(np.exp(logits).sum(axis=1), 1, 0.05)
         if last:
             # Hits if the predicates begin at column 1, and if they begin at column 0.
@@ -212,25 +183,25 @@ class ScoreCheck:
 
     def problem(self) -> str | None:
         counts, rows = self._counts, self._counts["rows"]
-        if _is_common(counts["not normalised"], rows):
+        if is_common(counts["not normalised"], rows):
             return (
                 f"{counts['not normalised']:,} rows of probabilities do not sum to 1; if each predicate has "
                 "a sigmoid of its own, say --scores sigmoid (score_kind='sigmoid')"
             )
-        is_bounded = counts["within 0 and 1"] > max(rows / 2, 20 / self._header.logit_width)
-        if self._probabilities is None and (is_bounded or _is_common(counts["distributions"], rows)):
+        is_bounded = counts["within 0 and 1"] > max(rows / 2, 20 / self._columns)
+        if self._probabilities is None and (is_bounded or is_common(counts["distributions"], rows)):
             return (
                 "the logits look like probabilities "
                 f"({max(counts['within 0 and 1'], counts['distributions']):,} of {rows:,} rows); give "
                 "logits or log-probabilities, or say --probabilities (probabilities=True); --logits "
                 "(probabilities=False) insists on logits"
             )
-        if self._background is None and self._header.has_background and self._favours("last", "first"):
+        if self._background is None and self._has_background and self._favours("last", "first"):
             return (
                 "the logits fit their labels only with the background in the last column; say "
                 f"{option('background', 'last')}, or --background first to insist"
             )
-        if self._background is None and not self._header.has_background and self._favours("first", "last"):
+        if self._background is None and not self._has_background and self._favours("first", "last"):
             return (
                 "the logits fit their labels only with a background in the first column; do not count it "
                 "among the predicates, or say --background none (background='none') to insist"
@@ -241,82 +212,10 @@ class ScoreCheck:
         """Whether the model is right about its pairs with the background at `place`, and not at `other`."""
         counts = self._counts
         hits, rival_hits = counts[f"hits {place}"], counts[f"hits {other}"]
-        if _is_clearly_more(hits, rival_hits) and hits > counts["related"] / 4:
+        if is_clearly_more(hits, rival_hits) and hits > counts["related"] / 4:
             return True
         # Without a background column, one predicate may well lead on the unrelated pairs.
-        if _is_clearly_more(rival_hits, hits) or not self._header.has_background:
+        if is_clearly_more(rival_hits, hits) or not self._has_background:
             return False
         leads = counts[f"unrelated {place}"]
-        return leads > counts["unrelated"] / 2 and _is_clearly_more(leads, counts[f"unrelated {other}"])
-
-
-class LabelCheck:
-    """Judges whether a model's classes and the ground truth's count from the same number."""
-
-    def __init__(self) -> None:
-        self._differences: Counter[int] = Counter()
-
-    def add(self, image: CacheArrays) -> None:
-        objects, boxes = np.nonzero(
-            inclusive_iou(image.object_boxes[:, None], image.gt_boxes[None]) > MATCH_IOU
-        )
-        self._differences.update((image.object_labels[objects] - image.gt_labels[boxes]).tolist())
-
-    def problem(self) -> str | None:
-        counts = self._differences
-        for shift, fix in ((-1, "add 1 to the model's labels"), (1, "add 1 to the ground truth's")):
-            rival = max((count for other, count in counts.items() if other != shift), default=0)
-            if counts[shift] > counts.total() / 4 and _is_clearly_more(counts[shift], rival):
-                return (
-                    f"{counts[shift]:,} of {counts.total():,} predicted classes are off by one, as if one "
-                    f"side counted from 0; {fix}"
-                )
-        return None
-
-
-class CoverageCheck:
-    """Judges whether a split's pairs were chosen with the ground truth, which inflates recall."""
-
-    def __init__(self, header: Header) -> None:
-        self._has_detections = header.task == "sgdet"
-        self._pairs = self._unannotated = self._candidates = self._annotated = self._annotated_missing = 0
-        self._missing_by_chance = 0.0
-
-    def add(self, image: CacheArrays) -> None:
-        objects = len(image.object_boxes)
-        is_distinct = image.pairs[:, 0] != image.pairs[:, 1]
-        pairs, candidates = int(is_distinct.sum()), objects * (objects - 1)
-        unannotated = int((image.pair_labels[is_distinct] == 0).sum())
-        self._pairs += pairs
-        self._unannotated += unannotated
-        self._candidates += candidates
-        if self._has_detections:
-            return
-        given = set(image.object_sources.tolist())
-        related = {(one, other) for one, other, _ in image.gt_relations.tolist() if one != other}
-        annotated = sum(one in given and other in given for one, other in related)
-        self._annotated += annotated
-        self._annotated_missing += max(0, annotated - (pairs - unannotated))
-        if candidates > annotated:
-            self._missing_by_chance += annotated * (1 - unannotated / (candidates - annotated))
-
-    @property
-    def is_annotated_only(self) -> bool:
-        return not self._has_detections and self._pairs < self._candidates and not self._unannotated
-
-    def doubt(self) -> str | None:
-        """What suggests that the ground truth had a hand in the choice; None if nothing does."""
-        if self._pairs >= self._candidates:
-            return None
-        is_sparse = _is_common(self._candidates - self._pairs, self._candidates)
-        if is_sparse and self._pairs >= 2 * _FEWEST_TO_JUDGE and self._unannotated <= self._pairs / 10:
-            return f"only {self._unannotated:,} of its {self._pairs:,} pairs are not annotated"
-        expected = self._missing_by_chance
-        if expected > max(_FEWEST_TO_JUDGE, self._annotated / 50) and self._annotated_missing <= max(
-            1, expected / 20
-        ):
-            return (
-                f"it holds {self._pairs:,} of {self._candidates:,} pairs, but "
-                f"{self._annotated - self._annotated_missing:,} of the {self._annotated:,} annotated ones"
-            )
-        return None
+        return leads > counts["unrelated"] / 2 and is_clearly_more(leads, counts[f"unrelated {other}"])

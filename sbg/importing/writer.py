@@ -11,15 +11,15 @@ import numpy as np
 
 from sbg.cache_schema.cache import Cache
 from sbg.cache_schema.checks import require_apart_from_annotations, require_disjoint
-from sbg.cache_schema.errors import CacheError
 from sbg.cache_schema.header import Manifest, ScoreKind, Task
 from sbg.cache_schema.images import as_digests, digest_part
-from sbg.cache_schema.intake import Conventions, Intake
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import COLUMNS, Annotation, Array, ImageRecord, Part
 from sbg.cache_schema.record import as_numpy
 from sbg.cache_schema.split_writer import PART_BYTES, PART_IMAGES, SplitWriter, check_split_name
 from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH, Projection, TrainingStatistics
+from sbg.errors import CacheError
+from sbg.importing.validation import Conventions, OutputValidator
 
 # From here on a wrong convention is plain, and a long loop need not run to its end to be told.
 _IMAGES_TO_JUDGE_EARLY = 500
@@ -69,7 +69,7 @@ class CacheWriter:
         self._location, self._split, self._source = cache, split, source
         self._conventions, self._notes = Conventions(**conventions), list(notes)
         self._header = self._conventions.header(model, task, classes, predicates, score_kind, has_background)
-        self._intake = Intake(self._header, self._conventions)
+        self._validator = OutputValidator(self._header, self._conventions)
         self._widest_features = feature_width
         self._seen_triplets = None if seen_triplets is None else self._check_triplets(as_numpy(seen_triplets))
         self._statistics = TrainingStatistics(self._header.num_predicates)
@@ -137,7 +137,7 @@ class CacheWriter:
                 )
             with np.errstate(invalid="ignore", over="ignore"):
                 features = self._projection(features)
-        self._keep(self._intake.record(self._header, image_id, arrays | {"union_features": features}))
+        self._keep(self._validator.record(self._header, image_id, arrays | {"union_features": features}))
 
     def add_triplets(self, *, boxes: Any, labels: Any, scores: Any, logits: Any, **arrays: Any) -> None:
         """Add one image of a one-stage model, in which each of n triplets has its own two boxes.
@@ -168,7 +168,7 @@ class CacheWriter:
                 raise CacheError(f"{self._location}: split {self._split} has no images; add at least one")
             self._flush(self._writer, is_last=True)
             with self._discarding_if_refused():
-                coverage = self._intake.coverage(self._split, list(self._optional_arrays or ()))
+                coverage = self._validator.coverage(self._split, list(self._optional_arrays or ()))
                 if self._annotations:
                     require_apart_from_annotations(Cache(self._location), self._split, self._annotations)
                 require_disjoint(Cache(self._location), self._split, as_digests(self._images))
@@ -245,11 +245,11 @@ class CacheWriter:
         parts = [Part.join(self._records)] if self._records else []
         self._records, self._pending_bytes = [], 0
         for part in parts:
-            self._intake.add(part)
+            self._validator.add(part)
             self._images += digest_part(part)
         with self._discarding_if_refused():
             if (is_last or len(self._images) >= _IMAGES_TO_JUDGE_EARLY) and (
-                problem := self._intake.problem()
+                problem := self._validator.problem()
             ):
                 raise CacheError(f"split {self._split}: {problem}")
         self._parts += [writer.write(len(self._parts), part) for part in parts]

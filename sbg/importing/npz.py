@@ -10,13 +10,13 @@ import numpy as np
 
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.cache import Cache
-from sbg.cache_schema.conventions import strip_background
-from sbg.cache_schema.errors import CacheError
 from sbg.cache_schema.header import Manifest, ScoreKind, Task
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
 from sbg.cache_schema.weights import digest_tensors
-from sbg.cache_schema.writer import CacheWriter
+from sbg.conventions import strip_background
+from sbg.errors import CacheError
+from sbg.importing.writer import CacheWriter
 
 # For each array of the file: the argument of `CacheWriter.add` that it fills, and its offsets.
 _RAGGED = {

@@ -6,23 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sbg.cache_schema.conventions import (
-    BoxCheck,
-    BoxFormat,
-    CoverageCheck,
-    LabelCheck,
-    ScoreCheck,
-    option,
-    require_choice,
-    strip_background,
-    to_corners,
-    to_logits,
-)
-from sbg.cache_schema.errors import CacheError
+from sbg.boxes import BoxFormat, to_corners
 from sbg.cache_schema.header import BACKGROUND, Coverage, Header, ScoreKind, Task
 from sbg.cache_schema.part import Array, ImageRecord, Part
 from sbg.cache_schema.record import as_numpy, make_record
+from sbg.conventions import BoxCheck, ScoreCheck, option, require_choice, strip_background
+from sbg.errors import CacheError
+from sbg.importing.checks import CoverageCheck, LabelCheck
 
+# Stands for the logarithm of 0: its exponential is 0 in float32, and sums of it stay finite.
+_LOWEST_LOGIT = -1e4
 _CONVERTED = frozenset({"size", "gt_boxes", "boxes", "gt_labels", "labels", "gt_relations", "logits"})
 
 
@@ -90,14 +83,16 @@ class Conventions:
         return 1 - np.array([self.first_class, self.first_class, self.first_predicate])
 
 
-class Intake:
+class OutputValidator:
     """Makes the records of one split, and gathers the evidence on its conventions."""
 
     def __init__(self, header: Header, conventions: Conventions) -> None:
         self._conventions = conventions
         self._gt_boxes = BoxCheck(conventions.gt_box_format, name="gt_box_format")
         self._boxes = BoxCheck(conventions.box_format)
-        self._scores = ScoreCheck(header, conventions.probabilities, conventions.background)
+        self._scores = ScoreCheck(
+            header.score_kind, header.has_background, conventions.probabilities, conventions.background
+        )
         self._labels, self._coverage = LabelCheck(), CoverageCheck(header)
         self._has_own_boxes = False
 
@@ -170,3 +165,21 @@ class Intake:
             logits = np.roll(given["logits"], 1, axis=1) if said.background == "last" else given["logits"]
             given["logits"] = to_logits(logits, header, are_probabilities=bool(said.probabilities))
         return given
+
+
+def to_logits(scores: Array, header: Header, *, are_probabilities: bool) -> Array:
+    """A model's (pairs, columns) scores as the logits that `header` describes."""
+    if are_probabilities:
+        if ((scores < -1e-3) | (scores > 1 + 1e-3)).any():
+            raise CacheError(
+                "the scores were declared probabilities, but leave 0 to 1; leave that option out"
+            )
+        scores = scores.astype(np.float64).clip(0, 1)
+        if header.has_background and scores.shape[1] == header.num_predicates:
+            # A softmax over the predicates alone would lose how likely the pair is to be related at all.
+            scores = np.column_stack([(1 - scores.sum(axis=1)).clip(min=0), scores])
+        with np.errstate(divide="ignore"):
+            logs = np.log(scores) - (np.log1p(-scores) if header.score_kind == "sigmoid" else 0)
+        return logs.clip(_LOWEST_LOGIT, -_LOWEST_LOGIT)
+    is_log_of_zero = np.isneginf(scores)
+    return np.where(is_log_of_zero, _LOWEST_LOGIT, scores) if is_log_of_zero.any() else scores

@@ -94,7 +94,7 @@ def test_a_generator_remembers_its_images_and_its_splits(tmp_path, monkeypatch, 
 
 def test_a_generator_of_version_1_is_older_than_any_split_that_has_a_lineage(tmp_path, monkeypatch):
     with monkeypatch.context() as version_1:
-        version_1.setattr("sbg.cache_schema.writer.Lineage", lambda **_: None)
+        version_1.setattr("sbg.importing.writer.Lineage", lambda **_: None)
         generator = train_bgan(write(tmp_path / "c", "train", range(10)), iterations=1)
     generator.lineage = None
     Cache(tmp_path / "c").write_generator("sbg-balanced-seed0", generator.to_bytes())

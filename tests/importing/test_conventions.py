@@ -197,7 +197,7 @@ def test_pairs_that_a_model_chose_are_ranked(images, write):
 
 
 def test_a_refused_import_is_not_in_the_way_of_the_next(images, tmp_path, sbg, refused, monkeypatch):
-    monkeypatch.setattr("sbg.cache_schema.writer.PART_IMAGES", 4)
+    monkeypatch.setattr("sbg.importing.writer.PART_IMAGES", 4)
     file = save_npz(tmp_path / "out.npz", changed(images, "logits", lambda z: softmax(z)[:, 1:]))
     command = ("import", file, "--cache", tmp_path / "c", "--split", "val", "--task", "predcls")
     assert "--probabilities" in refused(*command)
@@ -206,8 +206,8 @@ def test_a_refused_import_is_not_in_the_way_of_the_next(images, tmp_path, sbg, r
 
 
 def test_a_long_loop_is_stopped_early_and_stays_refused(images, tmp_path, monkeypatch):
-    monkeypatch.setattr("sbg.cache_schema.writer.PART_IMAGES", 10)
-    monkeypatch.setattr("sbg.cache_schema.writer._IMAGES_TO_JUDGE_EARLY", 10)
+    monkeypatch.setattr("sbg.importing.writer.PART_IMAGES", 10)
+    monkeypatch.setattr("sbg.importing.writer._IMAGES_TO_JUDGE_EARLY", 10)
     writer, refusals = toy_writer(tmp_path / "c", "test"), 0
     for image in changed(images, "logits", softmax):
         try:
