@@ -79,6 +79,12 @@ class HubDetector(nn.Module):
         super().__init__()
         self.name, self.network, self.processor, self.labels = name, network, processor, tuple(labels)
 
+    @property
+    def has_fixed_canvas(self) -> bool:
+        """Whether its processor pads every image to one size."""
+        processor = getattr(self.processor, "image_processor", self.processor)
+        return bool(getattr(processor, "do_pad", False) and getattr(processor, "pad_size", None))
+
     def limit_size(self, short_side: int) -> None:
         """Resize images to no more than `short_side`, for speed. A network of one input size keeps that."""
         size = getattr(self.processor, "image_processor", self.processor).size
@@ -101,13 +107,24 @@ class HubDetector(nn.Module):
 
     def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
         """The `boxes`, `scores` and `labels` of transformers' post-processing."""
+        outputs, (width, height) = self._outputs(image)
         return self.processor.post_process_object_detection(
-            self._outputs(image), threshold=min_score, target_sizes=[(image.height, image.width)]
+            outputs, threshold=min_score, target_sizes=[(height, width)]
         )[0]
 
-    def _outputs(self, image: Image, **text: Any) -> Any:
+    def _outputs(self, image: Image, **text: Any) -> tuple[Any, tuple[float, float]]:
+        """The network's outputs, and the width and height of its canvas in the pixels of `image`.
+
+        A processor may pad the image at its right and bottom. The boxes are then fractions of the padded
+        canvas, because the processor scales the training boxes in that way.
+        """
         inputs = self.processor(images=image, return_tensors="pt", **text)
-        return self.network(**inputs.to(self.network.device))
+        width, height = image.size
+        if (mask := inputs.get("pixel_mask")) is not None:
+            is_image = mask[0].bool()
+            width *= is_image.shape[1] / int(is_image[0].sum())
+            height *= is_image.shape[0] / int(is_image[:, 0].sum())
+        return self.network(**inputs.to(self.network.device)), (width, height)
 
 
 class PromptedDetector(HubDetector):
@@ -116,9 +133,11 @@ class PromptedDetector(HubDetector):
     confident_score = 0.2
 
     def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
-        outputs = self._outputs(image, text=[list(map(_prompt, self.labels))], truncation=True)
+        outputs, (width, height) = self._outputs(
+            image, text=[list(map(_prompt, self.labels))], truncation=True
+        )
         return self.processor.post_process_grounded_object_detection(
-            outputs, threshold=min_score, target_sizes=[(image.height, image.width)]
+            outputs, threshold=min_score, target_sizes=[(height, width)]
         )[0]
 
 
@@ -134,12 +153,14 @@ class GroundingDetector(HubDetector):
     def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
         boxes, scores = [], []
         for prompts, spans in self._captions():
-            outputs = self._outputs(image, text=". ".join(prompts) + ".")
+            outputs, canvas = self._outputs(image, text=". ".join(prompts) + ".")
             by_token = outputs.logits[0].sigmoid()
             scores.append(torch.stack([by_token[:, span].amax(dim=1) for span in spans], dim=1))
-            boxes.append(box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy"))
+            boxes.append(
+                box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy") * by_token.new_tensor(canvas * 2)
+            )
         best, labels = torch.block_diag(*scores).max(dim=1)
-        return {"boxes": torch.cat(boxes) * best.new_tensor(image.size * 2), "scores": best, "labels": labels}
+        return {"boxes": torch.cat(boxes), "scores": best, "labels": labels}
 
     def _captions(self) -> Iterator[tuple[list[str], list[slice]]]:
         """The labels in runs that fit the network's limit on tokens, with each label's tokens in its run."""

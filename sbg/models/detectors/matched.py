@@ -75,7 +75,8 @@ class MatchedDetector:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the weights and of all else that shapes its objects."""
-        return digest([self.match.classes, self.min_score], self._detector.state_dict())
+        canvas = ["fixed canvas"] if self._detector.has_fixed_canvas else []
+        return digest([self.match.classes, self.min_score, *canvas], self._detector.state_dict())
 
     def describe_unmatched(self) -> list[str]:
         """A line that names the labels whose objects are left out, if there are any."""

@@ -65,6 +65,26 @@ def test_grounding_dino_names_a_box_by_its_tokens_in_any_caption(tmp_path, monke
     assert max(captions) <= detector.network.config.max_text_len
 
 
+@pytest.mark.parametrize("family", CLOSED)
+@pytest.mark.parametrize("size", [(640, 360), (360, 640)])
+@pytest.mark.parametrize("pad_size", [{"height": 64, "width": 64}, None])
+def test_a_box_comes_back_as_the_processor_wrote_it_for_training(
+    family, size, pad_size, tmp_path, monkeypatch
+):
+    detector, image = load_hub_detector(save_detector(family, tmp_path)), IMAGE.resize(size)
+    detector.processor = type(detector.processor)(
+        size={"max_height": 64, "max_width": 64}, do_pad=True, pad_size=pad_size
+    )
+    box = {"bbox": [100, 200, 200, 150], "category_id": 1, "area": 30_000}
+    annotations = {"image_id": 0, "annotations": [box]}
+    (target,) = detector.processor(images=image, annotations=annotations, return_tensors="pt")["labels"]
+    logits = torch.tensor([[[-9.0, 9, -9, -9, -9]]])
+    outputs = SimpleNamespace(logits=logits, pred_boxes=target["boxes"][None])
+    monkeypatch.setattr(detector.network, "forward", lambda **_: outputs)
+    assert detector.detect(image, 0.5).boxes.tolist() == [pytest.approx([100, 200, 300, 350], abs=0.01)]
+    assert detector.has_fixed_canvas == bool(pad_size)
+
+
 def test_duplicates_are_merged_but_a_rider_stays_on_the_bicycle():
     boxes = [[0, 0, 99, 99], [0, 0, 99, 79], [0, 0, 99, 74], [1, 1, 99, 99], [200, 0, 299, 99]]
     found = LabelledBoxes(
