@@ -66,6 +66,7 @@ def train_classifier_correction(
     rng = np.random.default_rng(seed)
     train = _as_part(logits, features, labels, has_background, rng)
     val = None if validation is None else _as_part(*validation, has_background, rng)
+    assert train.logits is not None
     assert train.union_features is not None
     classes = train.logits.shape[1] - has_background
     header = Header(

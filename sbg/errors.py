@@ -1,5 +1,7 @@
 """The errors that a user can fix."""
 
+NO_LOGITS = "split train was imported from annotations and has no logits of the model"
+
 
 class UserError(ValueError):
     """A mistake in the user's files or options. Its message is one line: file, record, cause and fix."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sbg.cache_schema import Header, Part
 from sbg.cache_schema.header import ScoreKind
+from sbg.errors import NO_LOGITS, CannotFitError
 
 _FEATURE_FIELDS = {
     "union_features": "features",
@@ -40,6 +41,20 @@ class Layout:
         return replace(self, **{name: each.clone() for name, each in vars(self).items() if each is not None})
 
 
+class _Logits:
+    """The field `Pairs.logits`. Reading it where it holds None is refused with the reason."""
+
+    def __set__(self, pairs: "Pairs", logits: Tensor | None) -> None:
+        vars(pairs)["logits"] = logits
+
+    def __get__(self, pairs: "Pairs | None", owner: type) -> Tensor:
+        if pairs is None or "logits" not in vars(pairs):
+            raise AttributeError("logits")  # The field has no default, and a copy clones it on first use.
+        if not pairs.has_logits:
+            raise CannotFitError(f"it reads the logits or probabilities of train, but {NO_LOGITS}")
+        return vars(pairs)["logits"]
+
+
 @dataclass(frozen=True, eq=False)
 class Pairs:
     """The pairs of some whole images, without any ground truth.
@@ -47,14 +62,14 @@ class Pairs:
     Features are float16, as in the cache, and None unless the correction's `feature_arrays` name them.
 
     Attributes:
-        logits: (pairs, `Header.logit_width`).
+        logits: (pairs, `Header.logit_width`), if the split `has_logits`.
         features: (pairs, `Header.feature_width`) union features.
         image_features: (images, width).
         object_features: (objects, width), in the order of `layout`.
         memo: where a correction may leave work that its other strengths can use for these same pairs.
     """
 
-    logits: Tensor
+    logits: _Logits = _Logits()
     # A plain default would be a class attribute, and hide the field from `__getattr__`.
     features: Tensor | None = field(default_factory=lambda: None)
     layout: Layout | None = field(default_factory=lambda: None)
@@ -86,6 +101,11 @@ class Pairs:
             **{name: moved(getattr(part, array)) for array, name in _FEATURE_FIELDS.items()},
         )
 
+    @property
+    def has_logits(self) -> bool:
+        """False for the pairs of a split that was imported from annotations."""
+        return vars(self)["logits"] is not None if "logits" in vars(self) else self._original.has_logits
+
     @cached_property
     def probabilities(self) -> Tensor:
         """(pairs, P), column 0 for predicate 1. The background takes part in the softmax, and is left out."""
@@ -102,7 +122,7 @@ class Pairs:
         """Some of the pairs, with all the objects."""
         return replace(
             self,
-            logits=self.logits[indices],
+            logits=self.logits[indices] if self.has_logits else None,
             features=None if self.features is None else self.features[indices],
             layout=self.layout and replace(self.layout, pair_indices=self.layout.pair_indices[indices]),
         )

@@ -21,7 +21,7 @@ from sbg.cache_schema.bundle import (
 )
 from sbg.cache_schema.header import FORMAT_VERSION, Header, Manifest
 from sbg.cache_schema.images import ImageDigests, annotation_digest, as_digests
-from sbg.cache_schema.part import FEATURE_ARRAYS, AnnotatedPart, Annotation, Array, Part
+from sbg.cache_schema.part import FEATURE_ARRAYS, Annotation, Array, Part
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.store import Store
 from sbg.cache_schema.tables import FrequencyTable, Projection
@@ -158,7 +158,7 @@ class Cache:
 
         def read(position: int) -> Part:
             bundle = Bundle.open(self.store, f"{split}/{manifest.parts[position]}")
-            return (Part if manifest.has_logits else AnnotatedPart)(
+            return Part(
                 image_ids=tuple(bundle.attributes["image_ids"]),
                 file_names=tuple(bundle.attributes["file_names"]),
                 **bundle.read(names),

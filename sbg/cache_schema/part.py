@@ -7,11 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sbg.errors import CacheError
-
 Array = NDArray[Any]
-
-NO_LOGITS = "split train was imported from annotations and has no logits of the model"
 
 
 class Annotation(NamedTuple):
@@ -76,7 +72,8 @@ class CacheArrays:
         object_sources: (objects,) the row of `gt_boxes` that each object was given as; -1 if detected.
         pairs: (pairs, 2) subject and object, as rows of `object_boxes`.
         pair_labels: (pairs,) one training label for each pair; 0 is the background.
-        logits: (pairs, `Header.logit_width`), with any frequency term included.
+        logits: (pairs, `Header.logit_width`), with any frequency term included. None in a split that
+            was imported from annotations, which no model has seen.
         pair_weights: (pairs,) how many candidates each sampled pair stands for.
         pair_folds: (pairs,) the fold whose held-out model gave the logits.
         context_labels: (objects,) the labels that index the frequency table.
@@ -94,7 +91,7 @@ class CacheArrays:
     object_sources: Array
     pairs: Array
     pair_labels: Array
-    logits: Array
+    logits: Array | None = None
     union_features: Array | None = None
     pair_weights: Array | None = None
     pair_folds: Array | None = None
@@ -154,10 +151,6 @@ class Part(CacheArrays):
         """Every array that this part has, offsets included."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
-    def with_any_logits(self) -> "Part":
-        """For a reader that can do without logits: where there are none, they have no columns."""
-        return self
-
     def images_of(self, level: str) -> NDArray[np.int64]:
         """The image that each row of `level` (`gt_box`, `gt_relation`, `object`, `pair`) belongs to."""
         return np.repeat(np.arange(len(self)), np.diff(getattr(self, f"{level}_offsets")))
@@ -177,20 +170,3 @@ class Part(CacheArrays):
                 if name in COLUMNS
             },
         )
-
-
-class AnnotatedPart(Part):
-    """The objects and related pairs of the ground truth, which no model has seen. Reading `logits` raises."""
-
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update({name: value for name, value in fields.items() if name != "logits"})
-
-    def __repr__(self) -> str:
-        return f"<AnnotatedPart of {len(self)} images>"
-
-    @property
-    def logits(self) -> Array:
-        raise CacheError(f"{NO_LOGITS}; use split val, or import the model's outputs on train")
-
-    def with_any_logits(self) -> Part:
-        return Part(**vars(self), logits=np.empty((len(self.pairs), 0), np.float32))

@@ -150,7 +150,7 @@ def _check_values(arrays: dict[str, Array], header: Header) -> None:
         ("size", arrays["image_sizes"], 1, np.inf, "give the width and height in pixels"),
         ("gt_labels", arrays["gt_labels"], 1, last_class, first_class),
         ("labels", arrays["object_labels"], 0, last_class, from_one),
-        ("scores", arrays["object_scores"], 0, np.inf, "give probabilities, not logits"),
+        ("scores", arrays["object_scores"].round(3), 0, 1, "give probabilities, not logits or percentages"),
         ("gt_relations", arrays["gt_relations"][:, :2], 0, last_box, local),
         (
             "a predicate of gt_relations",

@@ -15,10 +15,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from sbg.cache_schema import Header
-from sbg.cache_schema.part import NO_LOGITS
 from sbg.corrections.base import Correction
 from sbg.corrections.splits import Split
-from sbg.errors import CannotFitError, UserError
+from sbg.errors import NO_LOGITS, CannotFitError, UserError
 from sbg.pairs import Pairs
 
 Background = Literal["uniform", "zero"]

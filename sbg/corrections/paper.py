@@ -11,11 +11,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sbg.cache_schema.part import NO_LOGITS, Array
+from sbg.cache_schema.part import Array
 from sbg.corrections.generator import Batch, Generator, Recipe
 from sbg.corrections.splits import Split
 from sbg.corrections.trainer import KERNEL, SLOPE, pointwise_stack, train_gan, true_bias
-from sbg.errors import CannotFitError, UserError
+from sbg.errors import NO_LOGITS, CannotFitError, UserError
 from sbg.pairs import Pairs
 
 _GLOBAL_BIAS_FLOOR = 0.001

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from sbg.cache_schema import Cache, CacheError, Coverage, Header, Lineage, Part
 from sbg.cache_schema.checks import fit_lineage, is_copy_of
 from sbg.cache_schema.header import Manifest
-from sbg.cache_schema.part import NO_LOGITS, Array
+from sbg.cache_schema.part import Array
 from sbg.console import progress
 from sbg.devices import pick_device
 from sbg.errors import CannotFitError, UserError
@@ -28,24 +28,13 @@ if TYPE_CHECKING:
 _HELD_OUT_ONE_IN = 10
 
 
-class _AbsentScores(Tensor):
-    """Stands where the model gave nothing. It has a shape, a type and a device, and refuses any other use."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__self__", func).__name__ if func.__name__ == "__get__" else func.__name__
-        if name not in ("shape", "size", "ndim", "dim", "__len__", "dtype", "device"):
-            raise CannotFitError(f"it reads the logits or probabilities of train, but {NO_LOGITS}")
-        return super().__torch_function__(func, types, args, kwargs)
-
-
 @dataclass(frozen=True, eq=False)
 class Split:
     """Train or val, read from the cache on every iteration.
 
     It yields `(pairs, labels)` for runs of whole images, in stored order and on `device`. `labels` are
     (pairs,) one predicate for each pair, and 0 for the background. Unless the split `has_logits`, reading
-    the values of `pairs.logits` or `pairs.probabilities` raises `CannotFitError`.
+    `pairs.logits` or `pairs.probabilities` raises `CannotFitError`.
 
     Attributes:
         features: the feature arrays that are read.
@@ -65,7 +54,7 @@ class Split:
             for images in batches(part, self.header, self.device):
                 if len(images.pairs):
                     labels = torch.from_numpy(images.pair_labels).to(self.device).long()
-                    yield self._pairs(images), labels
+                    yield Pairs.from_part(images, self.header, self.device), labels
 
     def parts(self, order: Iterable[int] | None = None) -> Iterator[Part]:
         """The stored blocks of images, with all their ground truth. `order` chooses them by position."""
@@ -136,18 +125,6 @@ class Split:
         """Of a correction that has made `uses` of the cache."""
         lineage = fit_lineage(self._cache, *sorted(self.uses))
         return lineage.model_copy(update={"approximate": any(self.uses.values())})
-
-    def _pairs(self, part: Part) -> Pairs:
-        pairs = Pairs.from_part(part.with_any_logits(), self.header, self.device)
-        if not self.has_logits:
-            widths = {"logits": self.header.logit_width, "probabilities": self.header.num_predicates}
-            for name, width in widths.items():
-                vars(pairs)[name] = (
-                    torch.empty((), device=self.device)
-                    .expand(len(part.pairs), width)
-                    .as_subclass(_AbsentScores)
-                )
-        return pairs
 
     def _read(self, order: Iterable[int] | None) -> Iterator[Part]:
         return self._cache.parts(self.name, self.features, order)

@@ -203,7 +203,7 @@ def read_pool(generator: Generator, parts: Iterable[Part], budget: int) -> tuple
         images = part.images_of("pair")[rows]
         image_sizes.append(np.bincount(images))
         columns = rows, labels, np.diff(part.gt_relation_offsets).clip(min=1)[images]
-        pairs = Pairs.from_part(part.with_any_logits(), generator.header, device)
+        pairs = Pairs.from_part(part, generator.header, device)
         for start in range(0, len(rows), PAIRS_PER_CHUNK):
             chosen, *known = (torch.from_numpy(each[start:][:PAIRS_PER_CHUNK]).to(device) for each in columns)
             _append(storage, used, generator.examples(pairs.select(chosen), *known))

@@ -15,7 +15,7 @@ from PIL import Image
 from sbg.cache_schema import Cache, Coverage, Header, Lineage, Part
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.checks import FITTED_SPLITS, fit_lineage, replaced_split, require_unseen
-from sbg.cache_schema.part import NO_LOGITS, Array
+from sbg.cache_schema.part import Array
 from sbg.console import progress
 from sbg.corrections import (
     CannotFitError,
@@ -28,7 +28,7 @@ from sbg.corrections import (
 )
 from sbg.corrections.base import check_name
 from sbg.devices import naming_a_full_gpu, pick_device
-from sbg.errors import UserError
+from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.methods import earlier_rows, source_of
 from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, TALLIES_FILE, Results

@@ -13,7 +13,7 @@ from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import FORMAT_VERSION
 from sbg.cache_schema.images import annotation_digest
 from sbg.cache_schema.likeness import Match, closest, find_images, has_same_classes
-from sbg.cache_schema.part import AnnotatedPart, Annotation, ImageRecord
+from sbg.cache_schema.part import Annotation, ImageRecord
 from sbg.cache_schema.split_writer import PART_IMAGES
 from sbg.cache_schema.tables import TrainingStatistics
 from sbg.cache_schema.weights import digest_tensors
@@ -186,7 +186,7 @@ def _write_train(cache: Cache, train: list[tuple[Scene, Annotation]], others: li
     parts: list[str] = []
     for start in progress(range(0, len(train), PART_IMAGES), "Writing train"):
         records = [_record(header, *each) for each in train[start : start + PART_IMAGES]]
-        parts.append(writer.write(len(parts), AnnotatedPart(**vars(Part.join(records)))))
+        parts.append(writer.write(len(parts), Part.join(records)))
     return writer.finish(parts, "annotated", tables)
 
 
@@ -204,5 +204,5 @@ def _record(header: Header, scene: Scene, image: Annotation) -> ImageRecord:
         labels=image.labels[visible],
         object_sources=visible,
         pairs=pairs,
-        logits=np.zeros((len(pairs), header.logit_width), np.float32),  # `AnnotatedPart` drops them.
+        logits=None,
     )

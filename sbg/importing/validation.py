@@ -97,6 +97,8 @@ class OutputValidator:
         self._has_own_boxes = False
 
     def record(self, header: Header, image_id: str | int, arrays: dict[str, Any]) -> ImageRecord:
+        if arrays.get("logits") is None:
+            raise CacheError(f"image {image_id}: it has no logits; give one row for each pair")
         try:
             arrays = arrays | self._converted(header, arrays)
         except CacheError as error:
@@ -113,6 +115,7 @@ class OutputValidator:
         self._gt_boxes.add(part.gt_boxes, part.image_sizes[part.images_of("gt_box")])
         if self._has_own_boxes:
             self._boxes.add(part.object_boxes, part.image_sizes[part.images_of("object")])
+        assert part.logits is not None
         self._scores.add(part.logits, part.pair_labels)
 
     def problem(self) -> str | None:

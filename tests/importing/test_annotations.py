@@ -190,9 +190,8 @@ def test_what_needs_the_logits_of_train_is_refused(sbg, refused, imported, split
     for read in (lambda pairs: pairs.logits.mean(), lambda pairs: torch.cat([pairs.probabilities])):
         with pytest.raises(UserError, match="has no logits"):
             Fitted(lambda train, read=read: [read(pairs) for pairs, _ in train]).fit(train, None)
-    with pytest.raises(CacheError, match="has no logits"):
-        Fitted(lambda train: next(train.parts()).logits).fit(train, None)
-    counted = Fitted(lambda train: sum(y.bincount(minlength=x.probabilities.shape[1] + 1) for x, y in train))
+    assert next(train.parts()).logits is None
+    counted = Fitted(lambda train: sum(y[y > 0].bincount(minlength=5) for x, y in train))
     assert counted.fit(train, None).values[1:].tolist() == train.counts.tolist()
     assert "inf" in sbg("eval", "--method", "inf", "--no-report")
 

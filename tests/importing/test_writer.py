@@ -103,6 +103,8 @@ def test_tensors_are_copied_whatever_their_type(tmp_path, rng):
         ({"gt_relations": [[0, 1, 6]]}, "predicate of gt_relations holds 6"),
         ({"pairs": [[0, 1]] * 12}, "one pair twice"),
         ({"gt_boxes": [[50, 50, 10, 10]] * 4}, "x1, y1, x2, y2"),
+        ({"scores": [1, 1, 1, 87]}, "scores holds 87"),
+        ({"logits": None}, "no logits"),
         ({"size": (0, 10)}, "width and height"),
         ({"union_features": None}, "differ from the first image's"),
     ],

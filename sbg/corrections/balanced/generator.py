@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sbg.cache_schema.part import NO_LOGITS, Array
+from sbg.cache_schema.part import Array
 from sbg.corrections.balanced.ensembles import Ensembles
 from sbg.corrections.balanced.geometry import CROWD_COLUMNS, GEOMETRY_WIDTH, pair_geometry
 from sbg.corrections.balanced.recipe import USUAL_ITERATIONS, BalancedRecipe
@@ -18,7 +18,7 @@ from sbg.corrections.baselines import Reweight, Uncorrected, balancing_weights
 from sbg.corrections.generator import Batch, Generator
 from sbg.corrections.splits import Split
 from sbg.corrections.trainer import read_pool, train_gan, true_bias
-from sbg.errors import CannotFitError
+from sbg.errors import NO_LOGITS, CannotFitError
 from sbg.metrics.intervals import paired_difference
 from sbg.pairs import Pairs
 
@@ -134,7 +134,7 @@ class BalancedGenerator(Generator):
 
     def encode(self, pairs: Pairs) -> Batch:
         inputs = {}
-        if pairs.logits.shape[1]:  # Training rows from annotations have none.
+        if pairs.has_logits:
             inputs["logits"] = self._logits(pairs).log_softmax(dim=1).clamp(min=_LOWEST_LOG_PROBABILITY)
         if self.recipe.layout:
             layout = self._layout(pairs)
