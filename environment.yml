@@ -11,6 +11,7 @@ dependencies:
   - click>=8.2
   - h5py>=3.11
   - huggingface_hub>=1.5
+  - ijson>=3.2
   - jinja2>=3.1
   - matplotlib-base>=3.8
   - networkx>=3.2
@@ -25,6 +26,7 @@ dependencies:
   - pyyaml>=6.0
   - rich>=14.1
   - safetensors>=0.4.3
+  - scipy>=1.13
   - timm>=1.0.9
   - tomlkit>=0.12
   - torchvision>=0.25

@@ -8,7 +8,7 @@ meant.
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, get_args
 
 import numpy as np
@@ -18,8 +18,10 @@ from sbg.boxes import BoxFormat, to_corners
 from sbg.errors import CacheError
 
 _PIXEL_FORMATS: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
-_NO_RELATION = re.compile(r"[\W_]*no[\W_]?(rel(ation(ship)?)?|predicate|object)[\W_]*|__background__", re.I)
-_BACKGROUND = re.compile(r"[\W_]*(background|bg|none|null|n/a|unrelated)[\W_]*", re.I)
+# Names in lower case and without punctuation, from the clearest to the most doubtful.
+_NO_RELATION_WORDS = {"norel", "norelation", "norelationship", "nopredicate", "noobject"}
+_BACKGROUND_WORDS = {"background", "bg"}
+_NOTHING_WORDS = {"none", "null", "na", "unrelated"}
 FEWEST_TO_JUDGE = 5
 
 
@@ -43,16 +45,25 @@ def is_clearly_more(count: int, rival: int) -> bool:
     return count > 2 * rival and count - rival > 3 * math.sqrt(count + rival)
 
 
-def is_background(name: str, *, at_an_end: bool) -> bool:
-    """Whether a name means "nothing". Amid a list, "background" may be a real word of the vocabulary."""
-    return bool(_NO_RELATION.fullmatch(name) or (at_an_end and _BACKGROUND.fullmatch(name)))
+def is_background(name: str, *, at_an_end: bool = True, is_in_use: bool = False) -> bool:
+    """Whether a class or predicate of this name stands for "nothing".
+
+    "no relation" always does. "background" does at either end of its list. "none" and "unrelated" do there
+    too, unless they are in use, which means that the annotations or the logits treat them as real.
+    """
+    word = re.sub(r"[\W_]", "", name).casefold()
+    if word in _NO_RELATION_WORDS or name.casefold() == "__background__":
+        return True
+    return at_an_end and (word in _BACKGROUND_WORDS or (word in _NOTHING_WORDS and not is_in_use))
 
 
-def strip_background(names: Sequence[str]) -> tuple[list[str], Literal["first", "last"] | None]:
-    """`names` without a background at either end, and where it stood."""
-    if names and is_background(names[0], at_an_end=True):
+def strip_background(
+    names: Sequence[str], in_use: Container[int] = ()
+) -> tuple[list[str], Literal["first", "last"] | None]:
+    """`names` without a background at either end, and where it stood. `in_use` holds positions."""
+    if names and is_background(names[0], is_in_use=0 in in_use):
         return list(names[1:]), "first"
-    if names and is_background(names[-1], at_an_end=True):
+    if names and is_background(names[-1], is_in_use=len(names) - 1 in in_use):
         return list(names[:-1]), "last"
     return list(names), None
 

@@ -1,16 +1,23 @@
-"""What a file holds, told from its keys. No JSON is parsed, and most files are read only at their ends."""
+"""What a file holds, told from the arrays of an h5 file or the keys of a JSON file."""
 
 import json
-import mmap
-import re
+from collections import defaultdict
+from contextlib import suppress
 from enum import Enum, auto
+from itertools import islice
 from pathlib import Path
 
 import h5py
+import ijson
+
+from sbg.datasets.records import open_as_utf8
 
 SUFFIXES = (".json", ".h5", ".hdf5")
-_END_BYTES = 1 << 18
-_KEY = re.compile(r'"(\w+)"\s*:')
+# An object with more keys than this has one for each image.
+_MOST_TOP_LEVEL_KEYS = 1_000
+# This many keys and values hold some hundred images, which show how all of them are written.
+_SAMPLED_EVENTS = 50_000
+_DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 class Contents(Enum):
@@ -38,7 +45,7 @@ def contents_of(path: Path) -> Contents:
     """A file that is cut short is `DAMAGED` only if what is left does not show what it was."""
     try:
         found = _of_h5(path) if h5py.is_hdf5(path) else _of_json(path)
-    except OSError:
+    except (OSError, ValueError, RecursionError):
         found = Contents.DAMAGED
     return Contents.UNKNOWN if found is Contents.DAMAGED and path.suffix.lower() not in SUFFIXES else found
 
@@ -50,62 +57,75 @@ def _of_h5(path: Path) -> Contents:
 
 
 def _of_json(path: Path) -> Contents:
-    if not path.stat().st_size:
-        return Contents.DAMAGED
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-        # Named without its byte-order mark, so that it serves for any part of the file.
-        encoding = _without_mark(whole[:4])
-        tail_start = max(_END_BYTES, len(whole) // 4 * 4 - _END_BYTES)
-        ends = (whole[:_END_BYTES] + whole[tail_start:]).decode(encoding, "replace").lstrip("\ufeff").strip()
-        keys, is_cut = set(_KEY.findall(ends)), ends[:1] + ends[-1:] not in ("{}", "[]")
-
-        def has(key: str) -> bool:
-            return key in keys or whole.find(f'"{key}"'.encode(encoding)) >= 0
-
-        found = _of_records(keys) if ends.startswith("[") else _of_tables(ends, keys)
-        if found or not ends.startswith("{"):
-            return found or (Contents.DAMAGED if is_cut else Contents.UNKNOWN)
-        if has("rel_annotations"):
-            return Contents.COCO
-        if re.search(r'"(train|val|test)"\s*:\s*\{', ends) and (is_cut or has("rel_categories")):
-            return Contents.RELTR_RELATIONS
-        if is_cut:
-            return Contents.DAMAGED
-        is_coco = has("categories") and has("annotations") and has("images")
-        return Contents.COCO_WITHOUT_RELATIONS if is_coco else Contents.UNKNOWN
+    sample = _first_keys_by_depth(path)
+    if sample[1]:
+        return _of_named_tables(_top_level_keys(path)) or _of_table_of_images(sample)
+    return _of_list_of_images(sample) or _of_named_tables(_top_level_keys(path)) or Contents.UNKNOWN
 
 
-def _without_mark(start: bytes) -> str:
-    encoding = json.detect_encoding(start).removesuffix("-sig")
-    if encoding in ("utf-16", "utf-32"):
-        return encoding + ("-le" if start.startswith(b"\xff") else "-be")
-    return encoding
+def _first_keys_by_depth(path: Path) -> dict[int, set[str]]:
+    """The keys at the start of a file. Those of a top-level object are at depth 1, so a list has none."""
+    keys, depth = defaultdict(set), 0
+    with open_as_utf8(path) as file, suppress(ijson.JSONError):
+        for event, value in islice(ijson.basic_parse(file), _SAMPLED_EVENTS):
+            depth += _DEPTH_CHANGES.get(event, 0)
+            if event == "map_key":
+                keys[depth].add(value)
+    return keys
 
 
-def _of_records(keys: set[str]) -> Contents | None:
-    """Of a list with a record for each image."""
-    if "img_fn" in keys and keys & {"det_labels", "rel"}:
-        return Contents.OPEN_IMAGES
-    if not keys & {"image_id", "id"} or "regions" in keys:
-        return None
-    if keys >= {"x", "y", "w", "h"}:
-        if "relationships" in keys:
-            return Contents.VG_SCENE_GRAPHS if "objects" in keys else Contents.VG_RELATIONSHIPS
-        return Contents.VG_OBJECTS if "objects" in keys else None
-    return Contents.VG_IMAGES if keys >= {"width", "height"} and "objects" not in keys else None
+def _top_level_keys(path: Path) -> set[str]:
+    """Raises `ValueError` if the file is not JSON."""
+    keys: set[str] = set()
+    try:
+        with open_as_utf8(path) as file:
+            for prefix, event, value in ijson.parse(file, use_float=True):
+                if not prefix and event != "start_map":
+                    if event != "map_key" or len(keys) == _MOST_TOP_LEVEL_KEYS:
+                        break
+                    keys.add(value)
+                    if value == "rel_annotations":  # No later key can change the verdict.
+                        break
+    except ijson.JSONError:
+        # Python writes NaN into JSON files, and ijson does not read that.
+        contents = json.loads(path.read_bytes())
+        return set(contents) if isinstance(contents, dict) else set()
+    return keys
 
 
-def _of_tables(ends: str, keys: set[str]) -> Contents | None:
-    """Of an object whose ends are enough to tell."""
-    if not ends.startswith("{") or "rel_annotations" in keys:
-        return None
+def _of_named_tables(keys: set[str]) -> Contents | None:
+    """Of an object with these top-level keys. The first sign that it shows decides."""
     signs = {
+        Contents.COCO: "rel_annotations" in keys,
+        Contents.COCO_WITHOUT_RELATIONS: keys >= {"images", "annotations", "categories"},
+        Contents.RELTR_RELATIONS: "rel_categories" in keys and keys & {"train", "val", "test"},
         Contents.GQA200: keys & {"filenames_all", "gt_boxes_all", "relationships_all"},
-        Contents.PSG: "thing_classes" in keys or keys >= {"data", "annotations", "relations"},
+        Contents.PSG: "data" in keys and keys & {"thing_classes", "predicate_classes"},
         Contents.VG_NAMES: keys & {"label_to_idx", "predicate_to_idx"},
-        Contents.GQA200_NAMES: "ind_to_classes" in keys and "images" not in keys,
-        Contents.OPEN_IMAGES_NAMES: all(re.search(rf'"{key}"\s*:\s*\[\s*"', ends) for key in ("obj", "rel")),
-        Contents.VRD: keys >= {"subject", "object", "predicate", "category", "bbox"} and "images" not in keys,
-        Contents.GQA: keys >= {"width", "height", "w", "h"} and re.search(r'"objects"\s*:\s*\{', ends),
+        Contents.GQA200_NAMES: "ind_to_classes" in keys,
+        Contents.OPEN_IMAGES_NAMES: keys >= {"obj", "rel"},
     }
     return next((contents for contents, is_shown in signs.items() if is_shown), None)
+
+
+def _of_table_of_images(keys: dict[int, set[str]]) -> Contents:
+    """Of an object with a key for each image."""
+    if keys[3] >= {"subject", "object", "predicate"} and keys[4] >= {"category", "bbox"}:
+        return Contents.VRD
+    if keys[2] >= {"width", "height", "objects"} and keys[3] and keys[4] >= {"w", "h"}:
+        return Contents.GQA
+    return Contents.UNKNOWN
+
+
+def _of_list_of_images(keys: dict[int, set[str]]) -> Contents | None:
+    """Of a list with a record for each image."""
+    record = keys[2]
+    if "img_fn" in record and record & {"det_labels", "rel"}:
+        return Contents.OPEN_IMAGES
+    if not record & {"image_id", "id"} or "regions" in record:
+        return None
+    if keys[4] | keys[5] >= {"x", "y", "w", "h"}:
+        if "relationships" in record:
+            return Contents.VG_SCENE_GRAPHS if "objects" in record else Contents.VG_RELATIONSHIPS
+        return Contents.VG_OBJECTS if "objects" in record else None
+    return Contents.VG_IMAGES if record >= {"width", "height"} and "objects" not in record else None

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from sbg.datasets.building import Annotations
 from sbg.datasets.formats import FORMATS, recognise, vg_json
 from sbg.datasets.identity import file_digest, identify, without_copies
 from sbg.datasets.scene import SPLITS, Dataset, Scene, Splits
-from sbg.datasets.source import Annotations, Source
+from sbg.datasets.source import Source
 from sbg.datasets.splits import EarlierSplit, base_name, cut_missing_splits, read_split_file
 from sbg.errors import UserError
 from sbg.settings import DataSettings, Exif
@@ -114,6 +115,11 @@ def _given_splits(data: DataSettings, annotations: Annotations, repairs: Counter
     if data.splits:
         splits = read_split_file(data.splits, scenes + annotations.withheld)
     elif "train" not in splits:
+        if len(splits) > 1:
+            raise UserError(
+                f"{data.path}: it has a val and a test split but no train split, and sbg never trains on a "
+                "given test split; add the training annotations, or list each split's images with --splits"
+            )
         repairs["images of a data set without a train split: split anew"] += len(scenes)
         splits = {"train": scenes}
     placed = {id(scene) for own in splits.values() for scene in own}

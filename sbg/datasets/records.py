@@ -1,16 +1,19 @@
 """JSON files read into typed records, so that a flaw is reported with its place in the file."""
 
+import codecs
 import json
 import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
+import ijson
 from pydantic import BeforeValidator, Field, StringConstraints, TypeAdapter, ValidationError
 
+from sbg.boxes import BoxFormat
 from sbg.errors import UserError
 
 
@@ -40,8 +43,26 @@ Side = Annotated[int, Field(gt=0)]
 Coordinate = Annotated[float, Field(allow_inf_nan=False, gt=-1e9, lt=1e9)]
 Box = tuple[Coordinate, Coordinate, Coordinate, Coordinate]
 
+# detectron2's `BoxMode`, which PSG and some COCO-style files state for each box.
+_BOX_MODES = {
+    "XYXY_ABS": "xyxy",
+    "XYWH_ABS": "xywh",
+    "XYXY_REL": "normalized-xyxy",
+    "XYWH_REL": "normalized-xywh",
+}
 
-_SPACE = re.compile(r"[ \t\n\r]*")
+
+def _as_box_format(mode: Any) -> Any:
+    name = str(_as_text(mode)).removeprefix("BoxMode.")
+    by_number = {str(number): box_format for number, box_format in enumerate(_BOX_MODES.values())}
+    if name not in _BOX_MODES | by_number and name not in _BOX_MODES.values():
+        raise ValueError("sbg reads the modes 0 to 3 of detectron2")
+    return (_BOX_MODES | by_number).get(name, name)
+
+
+BoxMode = Annotated[BoxFormat, BeforeValidator(_as_box_format)]
+
+
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel = 1
 
@@ -68,34 +89,31 @@ def read_json(path: Path, schema: Any) -> Any:
 
 def read_records(path: Path, schema: Any) -> Iterator[Any]:
     """The entries of a JSON list as `schema`, one at a time: parsed whole, it takes many times its size."""
-    text, adapter, decoder = read_text(path), TypeAdapter(schema), json.JSONDecoder()
+    adapter, position = TypeAdapter(schema), None
+    with open_as_utf8(path) as file, _parsing(path):
+        for position, entry in enumerate(ijson.items(file, "item", use_float=True)):
+            yield _validated(path, adapter, entry, position)
+    if position is None:
+        read_json(path, list[schema])  # Refuses a file that holds no list.
 
-    def next_mark(start: int) -> tuple[str, int]:
-        """The first character from `start` that is no space, and the place after it."""
-        end = _SPACE.match(text, start).end()  # type: ignore[union-attr]
-        return text[end : end + 1], end + 1
 
-    mark, place = next_mark(0)
-    if mark != "[" or next_mark(place)[0] == "]":
-        yield from read_json(path, list[schema])
-        return
-    for position in count():
-        with _parsing(path):
-            entry, end = decoder.raw_decode(text, next_mark(place)[1] - 1)
-            mark, place = next_mark(end)
-            if mark != "," and (mark != "]" or next_mark(place)[0]):
-                raise json.JSONDecodeError("Expecting ',' or the end of the list", text, end)
-        yield _validated(path, adapter, entry, position)
-        if mark == "]":
-            return
+@contextmanager
+def open_as_utf8(path: Path) -> Iterator[Any]:
+    """A JSON file as a stream of UTF-8 without a byte-order mark, which is all that ijson reads."""
+    with path.open("rb") as file:
+        recoder = codecs.EncodedFile(file, "utf-8", json.detect_encoding(file.peek(4)[:4]))
+        yield SimpleNamespace(read=recoder.read)  # ijson prefers `readinto`, which would not recode.
 
 
 @contextmanager
 def _parsing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: cut short or not JSON ({error}); fix it or copy it again") from None
+    except UserError:
+        raise
+    except (ValueError, RecursionError, ijson.JSONError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path}: cut short or not JSON ({cause}); fix it or copy it again") from None
 
 
 def _validated(path: Path, adapter: TypeAdapter, contents: Any, *within: int) -> Any:

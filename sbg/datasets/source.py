@@ -1,47 +1,23 @@
-"""What a format's reader is given and what it returns."""
+"""Finding the files of a data set."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-from sbg.boxes import BoxFormat, to_corners
-from sbg.conventions import BoxCheck, option
 from sbg.datasets.contents import SUFFIXES, Contents, contents_of
 from sbg.datasets.records import read_json, read_records
-from sbg.datasets.scene import SPLITS, Scene, Splits
+from sbg.datasets.scene import SPLITS
+from sbg.datasets.split_names import splits_in
 from sbg.errors import UserError
-from sbg.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 from sbg.settings import DataSettings, Size
 
-_SPLIT_WORDS = {
-    "train": "train|training|trainset|trainval",
-    "val": "val|valid|validation|valset|eval|dev",
-    "test": "test|testing|testset|testdev",
-}
 _OWN_WORDS = {split: (split,) for split in SPLITS}
 
 
 def any_case(pattern: str) -> str:
     """A glob pattern that matches in upper and lower case."""
     return re.sub("[A-Za-z]", lambda letter: f"[{letter[0].lower()}{letter[0].upper()}]", pattern)
-
-
-def split_in(name: str) -> str | None:
-    """The split that a file's or folder's name speaks of, as in `instances_val2017` or `myTest`."""
-    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub("(?i)test[-_]dev", "test", name))
-    named = (
-        split
-        for word in reversed(words)
-        for split, own in _SPLIT_WORDS.items()
-        if re.fullmatch(own, word.lower())
-    )
-    return next(named, None)
 
 
 class Source:
@@ -134,13 +110,13 @@ class Source:
             if (path := self.find(*(each.format(name) for name in words[split] for each in usual)))
         }
         named = self.path if self.path != self.folder and self.contents(self.path) is contents else None
-        if named and not self.split_of(named):
+        if named and not self._split_of(named, fitting):
             return {"train": named}
         if named in usual_files.values():  # Who names one of the usual files means those alone.
             return usual_files
-        found = {}
+        found, file_splits = {}, {path: self._split_of(path, fitting) for path in fitting}
         for split in words:
-            own = [path for path in fitting if self.split_of(path) == split]
+            own = [path for path in fitting if file_splits[path] == split]
             own = [named] if named in own else sorted(own, key=lambda path: path != usual_files.get(split))
             if len(own) > 1:
                 raise UserError(
@@ -157,9 +133,21 @@ class Source:
         )
         return UserError(f"{self.folder}: which file holds {what}? Found {listed}; {fix}")
 
-    def split_of(self, path: Path) -> str | None:
-        """The split that a file's name speaks of, or else that of a folder on the way to it."""
-        return next(filter(None, map(split_in, reversed(path.relative_to(self.folder).parts))), None)
+    def splits_of(self, path: Path, neighbours: Sequence[Path] = ()) -> list[str]:
+        """The splits that a file's name speaks of, or else the name of a folder on the way to it."""
+        names = [other.name for other in neighbours]
+        folders = reversed(path.relative_to(self.folder).parts[:-1])
+        return splits_in(path.name, names) or next(filter(None, map(splits_in, folders)), [])
+
+    def _split_of(self, path: Path, neighbours: Sequence[Path]) -> str | None:
+        splits = self.splits_of(path, neighbours)
+        # A split file replaces the data set's own split, so then nothing depends on the choice.
+        if len(splits) > 1 and not self.data.splits:
+            raise UserError(
+                f"{path}: its name speaks of both {splits[0]} and {splits[1]}, so its split is not clear; "
+                "rename the file so that it names one split, or list the images of each split with --splits"
+            )
+        return splits[-1] if splits else None
 
     def note(self, path: Path) -> Path:
         """Count `path` among the files that were read."""
@@ -194,124 +182,3 @@ class Source:
 
     def _holding_at(self, depth: int, *contents: Contents) -> list[Path]:
         return [path for path in self.files_at(depth) if self.contents(path) in contents]
-
-
-@dataclass(frozen=True)
-class Annotations:
-    """A data set as its files have it: boxes not yet clamped, images without relations included.
-
-    Attributes:
-        splits: those that the files define. Images of a data set without any are all under `train`.
-        withheld: images that belong to no split unless a split file names them.
-        is_public: whether it is a published data set, whose boxes refer to raw pixel order.
-    """
-
-    classes: tuple[str, ...]
-    predicates: tuple[str, ...]
-    splits: Splits
-    repairs: Counter[str] = field(default_factory=Counter)
-    withheld: list[Scene] = field(default_factory=list)
-    is_public: bool = False
-
-    def merge_repeats(self, *splits: str) -> None:
-        """Keep only the first of the equal relations of each image in `splits`."""
-        for scenes in (self.splits.get(split, []) for split in splits):
-            for position, scene in enumerate(scenes):
-                firsts = np.sort(np.unique(scene.relations, axis=0, return_index=True)[1])
-                self.repairs["repeated relations: merged"] += len(scene.relations) - len(firsts)
-                scenes[position] = replace(scene, relations=scene.relations[firsts])
-
-
-class SceneBuilder:
-    """Makes the scenes of the file `path` and refuses those that break the rules of `Scene`.
-
-    Args:
-        box_format, first_class, first_predicate: how the file writes them, unless the settings say otherwise.
-            A first number of None is for labels that the reader has numbered from 1 itself.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        path: Path,
-        classes: tuple[str, ...],
-        predicates: tuple[str, ...],
-        box_format: BoxFormat = "xyxy",
-        first_class: int | None = None,
-        first_predicate: int | None = None,
-    ) -> None:
-        self.path, self.classes, self.predicates = path, classes, predicates
-        self._box_check = BoxCheck(source.data.box_format, box_format)
-        self._box_format = source.data.box_format or box_format
-        self._first_numbers = {
-            what: usual if usual is None or declared is None else declared
-            for what, usual, declared in (
-                ("class", first_class, source.data.first_class),
-                ("predicate", first_predicate, source.data.first_predicate),
-            )
-        }
-
-    def checked(self, scenes: list[Scene], boxes_path: Path | None = None) -> list[Scene]:
-        """All the scenes of the file, once their boxes are seen to be written as they were read.
-
-        Args:
-            boxes_path: the file with the boxes, if that is another.
-        """
-        if scenes:
-            sizes = np.array([(scene.width, scene.height) for scene in scenes])
-            counts = [len(scene.boxes) for scene in scenes]
-            self._box_check.add(
-                np.concatenate([scene.boxes for scene in scenes]), sizes.repeat(counts, axis=0)
-            )
-        if problem := self._box_check.problem():
-            raise UserError(f"{boxes_path or self.path}: {problem}")
-        return scenes
-
-    def build(
-        self,
-        image_id: str,
-        file_name: str,
-        size: tuple[int, int],
-        boxes: ArrayLike,
-        labels: ArrayLike,
-        relations: ArrayLike,
-        image_path: Path,
-    ) -> Scene:
-        place = f"{self.path}: image {file_name!r}"
-        boxes = to_corners(np.array(boxes, np.float64).reshape(-1, 4), self._box_format, size)
-        if self._box_format == "xywh":  # A box that was drawn backwards has a negative size.
-            boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-        labels = np.array(labels, np.int64).reshape(-1)
-        relations = np.array(relations, np.int64).reshape(-1, 3)
-        if size[0] * size[1] > MAX_IMAGE_PIXELS:
-            raise UserError(f"{place} is over the limit of {MAX_IMAGE_PIXELS:,} pixels; shrink or tile it")
-        if len(boxes) > MAX_BOXES_PER_IMAGE:
-            raise UserError(
-                f"{place} has {len(boxes):,} boxes, over the limit of {MAX_BOXES_PER_IMAGE:,}; "
-                "cut it into tiles"
-            )
-        if len(labels) != len(boxes):
-            raise UserError(f"{place} has {len(boxes)} boxes but {len(labels)} classes; give each box one")
-        labels = self._from_one(place, "class", labels, len(self.classes) - 1)
-        relations[:, 2] = self._from_one(place, "predicate", relations[:, 2], len(self.predicates) - 1)
-        _check_range(place, "box", relations[:, :2], 0, len(boxes))
-        return Scene(
-            image_id, file_name, *size, boxes.astype(np.float32), labels, relations, image_path, self.path
-        )
-
-    def _from_one(self, place: str, what: str, ids: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-        first = self._first_numbers[what]
-        if first is None:
-            return ids
-        _check_range(place, what, ids, first, count, f", or say {option(f'first_{what}', 1 - first)}")
-        return ids + (1 - first)
-
-
-def _check_range(
-    place: str, what: str, ids: NDArray[np.int64], first: int, count: int, hint: str = ""
-) -> None:
-    if len(unknown := ids[(ids < first) | (ids >= first + count)]):
-        raise UserError(
-            f"{place} refers to the unknown {what} {unknown[0]} (there are {count}, counted from {first}); "
-            f"fix or remove that entry{hint}"
-        )

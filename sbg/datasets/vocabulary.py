@@ -1,7 +1,6 @@
 """Class and predicate names, and the way from a file's ids to their indices."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -13,8 +12,6 @@ from sbg.errors import UserError
 
 Kind = Literal["classes", "predicates"]
 
-_SAYS_BACKGROUND = re.compile(r"[\W_]*(background|bg|no[\W_]?rel(ation(ship)?)?)[\W_]*", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -24,11 +21,16 @@ class Vocabulary:
     indices: dict[str, int]
 
     @classmethod
-    def from_ids(cls, path: Path, kind: Kind, entries: Iterable[tuple[str, str]]) -> Self:
+    def from_ids(
+        cls, path: Path, kind: Kind, entries: Iterable[tuple[str, str]], in_use: Collection[str] = ()
+    ) -> Self:
         """Number (id, name) entries by the rank of their ids. Ids that share a name are one class.
 
         An id is the background only if its name says so. Among classes, where "background" may be a real
         one and an unused one changes no metric, it must be id 0 as well.
+
+        Args:
+            in_use: the ids that are known to be real predicates, even if they have a name such as "none".
         """
         named: dict[str, str] = {}
         for key, name in entries:
@@ -41,19 +43,26 @@ class Vocabulary:
         keys = sorted(named, key=_numbers_by_value)
         for key in keys:
             if kind == "classes":
-                says_nothing = key == "0" and bool(_SAYS_BACKGROUND.fullmatch(named[key]))
+                says_nothing = key == "0" and is_background(named[key], is_in_use=True)
             else:
-                says_nothing = is_background(named[key], at_an_end=key in (keys[0], keys[-1]))
+                at_an_end = key in (keys[0], keys[-1])
+                says_nothing = is_background(named[key], at_an_end=at_an_end, is_in_use=key in in_use)
             indices[key] = positions.setdefault(BACKGROUND if says_nothing else named[key], len(positions))
         return cls(with_background(path, kind, list(positions)[1:]), indices)
 
 
-def listed_from_zero(path: Path, kind: Kind, names: Sequence[str]) -> tuple[tuple[str, ...], int]:
+def listed_classes(path: Path, names: Sequence[str]) -> tuple[tuple[str, ...], int]:
     """For a list whose positions are its ids: the names with the background first, and the first real id."""
-    real, place = strip_background(names)
-    if kind == "classes" and not (place == "first" and _SAYS_BACKGROUND.fullmatch(names[0])):
-        real, place = list(names), None
-    return with_background(path, kind, real), int(place == "first")
+    first = int(bool(names) and is_background(names[0], is_in_use=True))
+    return with_background(path, "classes", names[first:]), first
+
+
+def listed_predicates(
+    path: Path, names: Sequence[str], in_use: Collection[int]
+) -> tuple[tuple[str, ...], int]:
+    """The same for predicates. `in_use` holds the positions that the annotations refer to."""
+    real, place = strip_background(names, in_use)
+    return with_background(path, "predicates", real), int(place == "first")
 
 
 def with_background(path: Path, kind: Kind, names: Sequence[str]) -> tuple[str, ...]:

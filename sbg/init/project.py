@@ -146,19 +146,20 @@ def _refuse_unread_splits(source: DataSettings, dataset: Dataset) -> None:
         return
     unread = unread_annotations(source, dataset.files)
     named = {
-        Source(source).split_of(path)
+        split
         for path in dataset.files
         if path != source.splits and path.is_relative_to(source.path)
+        for split in Source(source).splits_of(path)
     }
     # Beside the files of val or test alone, one without such a name may be the training data.
     lacks_train = any(named) and "train" not in named
-    for path, split in unread.items():
-        if split or lacks_train:
+    for path, splits in unread.items():
+        if splits or lacks_train:
             listed = ", ".join(file.name for file in dataset.files)
+            role = f"a {splits[-1]} split" if splits else "part of the data set"
             raise UserError(
-                f"{path}: it looks like {f'a {split} split' if split else 'part of the data set'}, but only "
-                f"{listed} would be read; merge or rename it, move it away, or name the one annotation file "
-                "to use"
+                f"{path}: it looks like {role}, but only {listed} would be read; merge or rename it, move it "
+                "away, or name the one annotation file to use"
             )
 
 

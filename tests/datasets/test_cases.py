@@ -67,3 +67,18 @@ def test_an_unknown_format_gets_one_short_line(cases, refused, name):
     line = refused("init", cases / name, *NO_PIXELS).removeprefix(f"Error: {cases / name}: ")
     assert line.startswith("no annotations in a known format; `sbg init --help`")
     assert len(line) < 110
+
+
+def test_an_h5_file_with_boxes_2000(cases, sbg):
+    sbg("init", cases / "h5-boxes-2000/data", *NO_PIXELS)
+    scenes = all_scenes(initialised())
+    boxes, relations = (sum(len(getattr(scene, name)) for scene in scenes) for name in ("boxes", "relations"))
+    assert (len(scenes), boxes, relations) == (28, 112, 56)
+    first = min(scenes, key=lambda scene: int(scene.image_id))
+    assert first.boxes[0].tolist() == pytest.approx([380.8, 400, 2601.6, 2160])
+
+
+def test_psg_with_bbox_mode_1(cases, sbg):
+    sbg("init", cases / "psg-bbox-mode", *NO_PIXELS)
+    first = min(all_scenes(initialised()), key=lambda scene: int(scene.image_id))
+    assert first.boxes[0].tolist() == [5, 8, 65, 78]

@@ -12,17 +12,11 @@ from tests.datasets.writers import (
     coco_contents,
     edit_h5,
     edit_json,
+    graphs_of,
     load,
     some_graphs,
     write_json,
 )
-
-
-def graphs_of(dataset):
-    scenes = [
-        (s.boxes.round(2).tolist(), s.labels.tolist(), s.relations.tolist()) for s in all_scenes(dataset)
-    ]
-    return dataset.classes, dataset.predicates, scenes
 
 
 @pytest.fixture

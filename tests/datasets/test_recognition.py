@@ -57,14 +57,30 @@ def test_any_file_stands_for_its_data_set(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_the_ends_of_a_large_file_are_enough_in_any_order_of_keys(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "_END_BYTES", 1024)
+def test_the_start_of_a_large_file_and_its_top_level_keys_are_enough(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "_SAMPLED_EVENTS", 150)
     WRITERS[name](tmp_path, some_graphs(40))
     assert recognise(tmp_path) == name
     for path in tmp_path.rglob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True), encoding="utf-16")
     monkeypatch.setattr(json.JSONDecoder, "raw_decode", None)
     assert recognise(tmp_path) == name
+
+
+@pytest.mark.parametrize("padding", [0, 5_000_000])
+@pytest.mark.parametrize(
+    "info",
+    [
+        {"thing_classes": CLASSES, "data": [], "predicate_classes": PREDICATES},
+        {"filenames_all": [], "label_to_idx": {}},
+        {"mean_area": float("nan")},
+        'a text with "thing_classes": in it',
+    ],
+)
+def test_keys_below_the_top_level_do_not_count_at_any_size(tmp_path, info, padding):
+    file = coco_contents(some_graphs())
+    file = {"info": info, "before": "x" * padding} | file | {"after": "x" * padding}
+    assert recognise(write_json(tmp_path / "mine.json", file)) == "coco"
 
 
 def test_a_name_does_not_outrank_the_contents(tmp_path):

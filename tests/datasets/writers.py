@@ -48,6 +48,13 @@ def all_scenes(dataset):
     return [scene for scenes in dataset.splits.values() for scene in scenes]
 
 
+def graphs_of(dataset):
+    scenes = [
+        (s.boxes.round(2).tolist(), s.labels.tolist(), s.relations.tolist()) for s in all_scenes(dataset)
+    ]
+    return dataset.classes, dataset.predicates, scenes
+
+
 def write_json(path, contents):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(contents, ensure_ascii=False, indent=1), encoding="utf-8")

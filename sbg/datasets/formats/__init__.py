@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sbg.datasets.building import Annotations
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import coco, gqa200, gqa_raw, open_images, psg, reltr, vg_h5, vg_json, vrd
 from sbg.datasets.records import read_json
-from sbg.datasets.source import Annotations, Source
+from sbg.datasets.source import Source
 from sbg.errors import UserError
 from sbg.settings import DataSettings
 
@@ -83,17 +84,17 @@ def recognise(path: Path) -> str:
 
 def unread_annotations(
     data: DataSettings, read: Collection[Path], *, any_format: bool = False
-) -> dict[Path, str | None]:
+) -> dict[Path, list[str]]:
     """The files near a data set that hold annotations of its format and are not among `read`.
 
-    Each comes with the split that its name speaks of, if any.
+    Each comes with the splits that its name speaks of.
     """
     names = FORMATS if any_format else [data.format or recognise(data.path)]
     source, own = Source(data), {each for name in names for each in FORMATS[name].annotations}
     # A file that was named may lie anywhere, as in a home folder, so only its neighbours are looked at.
     nearby = (path for depth in range(3 if data.path.is_dir() else 1) for path in source.files_at(depth))
     return {
-        path: source.split_of(path) for path in nearby if path not in read and source.contents(path) in own
+        path: source.splits_of(path) for path in nearby if path not in read and source.contents(path) in own
     }
 
 

@@ -8,11 +8,14 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
+from sbg.boxes import BoxFormat
 from sbg.conventions import is_background, option
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
-from sbg.datasets.records import Box, FileName, Id, Name, Side
+from sbg.datasets.records import Box, BoxMode, FileName, Id, Name, Side
 from sbg.datasets.scene import BACKGROUND, Scene
-from sbg.datasets.source import Annotations, SceneBuilder, Source, split_in
+from sbg.datasets.source import Source
+from sbg.datasets.split_names import splits_in
 from sbg.datasets.vocabulary import Vocabulary, with_background
 from sbg.errors import UserError
 
@@ -56,6 +59,7 @@ class _Object:
     image_id: Id
     category_id: Id
     bbox: Box
+    bbox_mode: BoxMode | None = None
 
 
 @dataclass(slots=True)
@@ -66,10 +70,16 @@ class _Relation:
     predicate_id: Id
 
 
+_Predicates = Annotated[list[_Predicate], BeforeValidator(_name_bare_strings)]
+
+
 @dataclass
 class Categories:
+    """A file that serves as a dictionary of names."""
+
     categories: list[_Category]
-    rel_categories: Annotated[list[_Predicate], BeforeValidator(_name_bare_strings)]
+    rel_categories: _Predicates
+    rel_annotations: list[_Relation] = field(default_factory=list)
 
 
 @dataclass
@@ -82,7 +92,8 @@ class Detections:
 
 
 @dataclass
-class _File(Detections, Categories):
+class _File(Detections):
+    rel_categories: _Predicates
     rel_annotations: list[_Relation]
 
 
@@ -93,6 +104,7 @@ class _Graph:
     image: _Image
     rows: dict[str, int] = field(default_factory=dict)
     boxes: list[Box] = field(default_factory=list)
+    box_formats: list[BoxFormat | None] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     relations: list[tuple[int, int, int]] = field(default_factory=list)
 
@@ -118,14 +130,21 @@ def read(source: Source) -> Annotations:
 
 
 def vocabularies(
-    path: Path, file: Categories, first_predicate: int | None = None
+    path: Path, file: Categories | _File, first_predicate: int | None = None
 ) -> tuple[Vocabulary, Vocabulary]:
     """Bare strings count from `first_predicate`, or 1. A background before them does not count."""
     first, entries = 1 if first_predicate is None else first_predicate, file.rel_categories
-    if entries and entries[0].id is None and is_background(entries[0].name, at_an_end=True):
-        first, entries = (0, entries) if first else (0, entries[1:])
+    in_use = {relation.predicate_id for relation in file.rel_annotations}
+    if first:  # By the field's custom, relations with id 0 are examples of the background.
+        in_use.discard("0")
+    if entries and entries[0].id is None:
+        needs_every_name = str(first + len(entries) - 1) in in_use
+        if is_background(entries[0].name, is_in_use=needs_every_name):
+            first, entries = (0, entries) if first else (0, entries[1:])
+        elif needs_every_name:
+            in_use.add(str(first))
     predicates = ((entry.id or str(key), entry.name) for key, entry in enumerate(entries, first))
-    return classes_of(path, file.categories), Vocabulary.from_ids(path, "predicates", predicates)
+    return classes_of(path, file.categories), Vocabulary.from_ids(path, "predicates", predicates, in_use)
 
 
 def classes_of(path: Path, categories: list[_Category]) -> Vocabulary:
@@ -168,6 +187,7 @@ def gather_objects(path: Path, file: Detections, classes: dict[str, int]) -> dic
             raise UserError(f"{path}: {place} repeats the id {entry.id!r}; give each annotation its own")
         graph.rows[entry.id] = len(graph.boxes)
         graph.boxes.append(entry.bbox)
+        graph.box_formats.append(entry.bbox_mode)
         graph.labels.append(
             _look_up(path, real_classes, entry, "category_id", place, "the categories, background aside")
         )
@@ -180,6 +200,7 @@ def _gather_relations(
     among_predicates = "the rel_categories"
     if any(entry.id is None for entry in file.rel_categories):
         among_predicates += f", whose bare names count from 1 unless you say {option('first_predicate', 0)}"
+    names = {entry.id: entry.name for entry in file.rel_categories}
     for position, relation in enumerate(file.rel_annotations):
         place = f"rel_annotations[{position}]"
         graph = _look_up(path, graphs, relation, "image_id", place, "the images")
@@ -189,14 +210,15 @@ def _gather_relations(
         if predicate := _look_up(path, predicates, relation, "predicate_id", place, among_predicates):
             graph.relations.append((subject_row, object_row, predicate))
         else:
-            repairs["relations labelled as background: dropped"] += 1
+            name = names.get(relation.predicate_id, "background")
+            repairs[f"relations labelled {name!r}, which is read as the background: dropped"] += 1
 
 
 def _image_folders(source: Source, path: Path, split: str) -> tuple[str, tuple[str, ...]]:
     """What goes before the file names of the file `path`, and the folders to seek its images in."""
-    is_in_own_folder = path.parent != source.folder and split_in(path.parent.name)
+    is_in_own_folder = path.parent != source.folder and splits_in(path.parent.name)
     own = path.parent.name if is_in_own_folder else path.stem.rpartition("_")[2]
-    names = dict.fromkeys([own, own.lower(), *([split] if split_in(path.name) == split else [])])
+    names = dict.fromkeys([own, own.lower(), *([split] if split in splits_in(path.name) else [])])
     return f"{own}/" if is_in_own_folder else "", tuple(
         name + end for name in names for end in ("", "/images")
     )
@@ -216,6 +238,7 @@ def scenes_of(
             graph.labels,
             graph.relations,
             source.image_path(graph.image.file_name, *own_folders, *folders),
+            graph.box_formats,
         )
         for graph in graphs.values()
     ]

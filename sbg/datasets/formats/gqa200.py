@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sbg.conventions import strip_background
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
 from sbg.datasets.scene import BACKGROUND, Scene
-from sbg.datasets.source import Annotations, SceneBuilder, Source
+from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Kind, with_background
 from sbg.errors import UserError
 

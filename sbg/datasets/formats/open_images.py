@@ -1,14 +1,16 @@
 """Open Images V6 and V4 as PySGG keeps them: a list of images for each split, and two lists of names."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.images import with_image_suffix
 from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
 from sbg.datasets.scene import Scene
-from sbg.datasets.source import Annotations, SceneBuilder, Source
-from sbg.datasets.vocabulary import listed_from_zero
+from sbg.datasets.source import Source
+from sbg.datasets.vocabulary import listed_classes, listed_predicates
 
 
 @dataclass
@@ -31,25 +33,25 @@ def read(source: Source) -> Annotations:
     dictionary = source.companion(
         "the dictionary", Contents.OPEN_IMAGES_NAMES, "categories_dict.json", "*/categories_dict.json"
     )
-    (classes, first_class), (predicates, first_predicate) = read_names(source.note(dictionary))
-    splits = {
-        split: _read_split(
-            source, SceneBuilder(source, path, classes, predicates, "xyxy", first_class, first_predicate)
-        )
-        for split, path in paths.items()
-    }
+    images = {split: list(source.read_records(path, _Image)) for split, path in paths.items()}
+    in_use = {predicate for records in images.values() for image in records for *_, predicate in image.rel}
+    (classes, first_class), (predicates, first_predicate) = read_names(source.note(dictionary), in_use)
+    splits = {}
+    for split, path in paths.items():
+        builder = SceneBuilder(source, path, classes, predicates, "xyxy", first_class, first_predicate)
+        splits[split] = _scenes(source, builder, images[split])
     return Annotations(classes, predicates, splits, is_public=True)
 
 
-def read_names(path: Path) -> list[tuple[tuple[str, ...], int]]:
+def read_names(path: Path, in_use: Collection[int] = ()) -> list[tuple[tuple[str, ...], int]]:
     """The classes and then the predicates, each with the number of the first real one."""
     names = read_json(path, _Names)
-    return [listed_from_zero(path, "classes", names.obj), listed_from_zero(path, "predicates", names.rel)]
+    return [listed_classes(path, names.obj), listed_predicates(path, names.rel, in_use)]
 
 
-def _read_split(source: Source, builder: SceneBuilder) -> list[Scene]:
+def _scenes(source: Source, builder: SceneBuilder, images: list[_Image]) -> list[Scene]:
     scenes = []
-    for image in source.read_records(builder.path, _Image):
+    for image in images:
         name = with_image_suffix(image.img_fn)
         # PySGG has `images/` beside `annotations/`, which is what a user may have named.
         path = source.image_path(name, "", "../images")

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, field
 
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
-from sbg.datasets.records import Box, FileName, Id, Index, Name, Side
+from sbg.datasets.records import Box, BoxMode, FileName, Id, Index, Name, Side
 from sbg.datasets.scene import Scene
-from sbg.datasets.source import Annotations, SceneBuilder, Source
-from sbg.datasets.vocabulary import listed_from_zero
+from sbg.datasets.source import Source
+from sbg.datasets.vocabulary import listed_classes, listed_predicates
 
 
 @dataclass
 class _Object:
     bbox: Box
     category_id: Index
+    bbox_mode: BoxMode | None = None
 
 
 @dataclass
@@ -38,8 +40,9 @@ def read(source: Source) -> Annotations:
     """A triplet that repeats in a test image counts once, as in OpenPSG."""
     path = source.annotation_file("psg.json", Contents.PSG)
     file = source.read_json(path, _File)
-    classes, first_class = listed_from_zero(path, "classes", file.thing_classes + file.stuff_classes)
-    predicates, first_predicate = listed_from_zero(path, "predicates", file.predicate_classes)
+    classes, first_class = listed_classes(path, file.thing_classes + file.stuff_classes)
+    in_use = {predicate for image in file.data for *_, predicate in image.relations}
+    predicates, first_predicate = listed_predicates(path, file.predicate_classes, in_use)
     builder = SceneBuilder(source, path, classes, predicates, "xyxy", first_class, first_predicate)
     splits: dict[str, list[Scene]] = {}
     for image in file.data:
@@ -51,6 +54,7 @@ def read(source: Source) -> Annotations:
             [entry.category_id for entry in image.annotations],
             image.relations,
             source.image_path(image.file_name, "coco", "../coco"),
+            [entry.bbox_mode for entry in image.annotations],
         )
         splits.setdefault("test" if image.image_id in file.test_image_ids else "train", []).append(scene)
     builder.checked([scene for scenes in splits.values() for scene in scenes])

@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import coco
 from sbg.datasets.records import Id, Index, Name
 from sbg.datasets.scene import BACKGROUND, SPLITS
 from sbg.datasets.sizes import corrected_sizes
-from sbg.datasets.source import Annotations, SceneBuilder, Source
-from sbg.datasets.vocabulary import listed_from_zero, with_background
+from sbg.datasets.source import Source
+from sbg.datasets.vocabulary import listed_predicates, with_background
 from sbg.errors import UserError
 
 _Relations = dict[Id, list[tuple[Index, Index, Index]]]
@@ -28,7 +29,8 @@ def read(source: Source) -> Annotations:
     """Predicates are positions in `rel_categories`, which may begin with a background or not."""
     relations_path = source.annotation_file("rel.json", Contents.RELTR_RELATIONS)
     file = source.read_json(relations_path, _File)
-    predicates, first_predicate = listed_from_zero(relations_path, "predicates", file.rel_categories)
+    in_use = {row[2] for split in SPLITS for rows in getattr(file, split).values() for row in rows}
+    predicates, first_predicate = listed_predicates(relations_path, file.rel_categories, in_use)
     words = {split: [split] for split in SPLITS if getattr(file, split)}
     paths = source.by_split(Contents.COCO_WITHOUT_RELATIONS, "{}.json", words=words)
     positions = {BACKGROUND: 0}

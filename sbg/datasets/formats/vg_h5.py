@@ -1,6 +1,8 @@
 """The h5 layout of VG150 (Xu et al., 2017), which VG-1800 and many users' own data sets share."""
 
+import re
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +11,13 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import vg_images
 from sbg.datasets.records import Id, Name, read_json
 from sbg.datasets.scene import SPLITS, Scene
 from sbg.datasets.sizes import corrected_sizes
-from sbg.datasets.source import Annotations, SceneBuilder, Source
+from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Vocabulary
 from sbg.errors import UserError
 
@@ -61,13 +64,15 @@ def is_vg1800(path: Path) -> bool:
     return False
 
 
-def read_vocabularies(path: Path) -> tuple[Vocabulary, Vocabulary]:
+def read_vocabularies(path: Path, in_use: Collection[str] | None = None) -> tuple[Vocabulary, Vocabulary]:
+    """`in_use` holds the predicate ids of the annotations. Without it, every id but 0 counts as in use."""
     names = read_json(path, _Dictionary)
-    return (
-        Vocabulary.from_ids(path, "classes", ((key, name) for name, key in names.label_to_idx.items())),
-        Vocabulary.from_ids(
-            path, "predicates", ((key, name) for name, key in names.predicate_to_idx.items())
-        ),
+    in_use = set(names.predicate_to_idx.values() if in_use is None else in_use) - {"0"}
+    classes, predicates = (
+        [(key, name) for name, key in ids.items()] for ids in (names.label_to_idx, names.predicate_to_idx)
+    )
+    return Vocabulary.from_ids(path, "classes", classes), Vocabulary.from_ids(
+        path, "predicates", predicates, in_use
     )
 
 
@@ -105,8 +110,9 @@ def _find_dictionary(source: Source, h5_path: Path) -> Path:
 
 def _read(source: Source, path: Path, is_public: bool) -> Annotations:
     dictionary = _find_dictionary(source, path)
-    classes, predicates = read_vocabularies(source.note(dictionary))
     arrays = _read_arrays(source.note(path))
+    in_use = np.unique(arrays.predicates).astype(str).tolist()
+    classes, predicates = read_vocabularies(source.note(dictionary), in_use)
     images = _read_images(source, path, len(arrays.flags))
     is_whole = len(images) == vg_images.SOUND_IMAGES
     is_public |= is_whole
@@ -173,7 +179,9 @@ def _read_images(source: Source, h5_path: Path, rows: int) -> list[vg_images.Lis
 def _read_arrays(path: Path) -> _Arrays:
     try:
         with h5py.File(path, "r") as file:
-            scale = 512 if "boxes_512" in file and "boxes_1024" not in file else 1024
+            # `boxes_N` holds the boxes in an image whose longer side is N. Published results read 1024.
+            scales = [int(name[6:]) for name in file if re.fullmatch(r"boxes_[1-9]\d*", name)]
+            scale = 1024 if 1024 in scales else max(scales, default=1024)
             # SGG-Benchmark splits the relations by `split_rel`, and keeps `split` for its detector.
             flags = _table(file, "split_rel" if "split_rel" in file else "split", 1).astype(np.int64)
             boxes = _table(file, f"boxes_{scale}", 4)

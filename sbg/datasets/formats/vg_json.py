@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import vg_images
 from sbg.datasets.records import Coordinate, read_text
 from sbg.datasets.scene import Scene, Splits
 from sbg.datasets.sizes import corrected_sizes
-from sbg.datasets.source import Annotations, SceneBuilder, Source
+from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Kind, with_background
 from sbg.errors import UserError
 
@@ -108,11 +109,11 @@ def read(source: Source) -> Annotations:
     path = source.annotation_file("scene_graphs.json", *CONTENTS)
     list_path = vg_images.image_list(source)
     images = {image.image_id: image for image in source.read_records(list_path, vg_images.ListedImage)}
-    graphs = _read_graphs(source, path)
+    repairs: Counter[str] = Counter()
+    graphs = _read_graphs(source, path, repairs)
     if unlisted := next((key for key in graphs if key not in images), None):
         raise UserError(f"{list_path}: image {unlisted!r} of {path.name} is not in it; add it with its size")
 
-    repairs: Counter[str] = Counter()
     keys = [key for key in images if key in graphs]
     sound = [key for key in keys if key not in vg_images.CORRUPT_IDS]
     if is_whole := len(sound) == vg_images.SOUND_IMAGES:
@@ -145,7 +146,7 @@ def _as_vg150(scenes: list[Scene]) -> Splits:
     return vg_images.with_usual_validation({"train": scenes[:first_test], "test": scenes[first_test:]})
 
 
-def _read_graphs(source: Source, path: Path) -> dict[str, _Graph]:
+def _read_graphs(source: Source, path: Path, repairs: Counter[str]) -> dict[str, _Graph]:
     class_name = _namer(source, source.data.class_aliases)
     predicate_name = _namer(source, source.data.predicate_aliases)
 
@@ -156,12 +157,17 @@ def _read_graphs(source: Source, path: Path) -> dict[str, _Graph]:
     def extended(graph: _Graph, objects: Sequence[_Object], links: Sequence[_Link]) -> _Graph:
         """`graph` with those of `objects` that it lacks, and with `links` as its relations."""
         rows, boxes, names = dict(graph.ids.tolist()), graph.boxes.tolist(), list(graph.names)
+        with_several_boxes = set()
         for entry in objects:
+            box = [entry.x, entry.y, entry.w, entry.h]
             if entry.object_id not in rows:
                 rows[entry.object_id] = len(boxes)
-                boxes.append([entry.x, entry.y, entry.w, entry.h])
+                boxes.append(box)
                 written = (entry.names,) if isinstance(entry.names, str) else tuple(entry.names)
                 names.append(class_names(written))
+            elif box != boxes[rows[entry.object_id]]:
+                with_several_boxes.add(entry.object_id)
+        repairs["object ids that carry several boxes: the first box is used"] += len(with_several_boxes)
         for entry in objects:
             for merged in entry.merged_object_ids:
                 rows.setdefault(merged, rows[entry.object_id])

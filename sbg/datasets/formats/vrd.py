@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.images import image_size
 from sbg.datasets.records import Box, FileName, Index, Name, Side
 from sbg.datasets.scene import Scene
-from sbg.datasets.source import Annotations, SceneBuilder, Source
-from sbg.datasets.vocabulary import Kind, listed_from_zero
+from sbg.datasets.source import Source
+from sbg.datasets.vocabulary import Kind, listed_classes, listed_predicates
 from sbg.errors import UserError
 
 
@@ -33,31 +34,33 @@ class _Size:
 
 
 def read(source: Source) -> Annotations:
-    classes, first_class = _read_names(source, "classes", "objects.json")
-    predicates, first_predicate = _read_names(source, "predicates", "predicates.json")
-    splits = {
-        split: _read_split(
-            source,
-            split,
-            SceneBuilder(source, path, classes, predicates, "xyxy", first_class, first_predicate),
-        )
-        for split, path in source.by_split(Contents.VRD, "annotations_{}.json").items()
-    }
+    classes, first_class = listed_classes(*_read_names(source, "classes", "objects.json"))
+    predicate_names = _read_names(source, "predicates", "predicates.json")
+    paths = source.by_split(Contents.VRD, "annotations_{}.json")
+    files = {split: source.read_json(path, dict[FileName, list[_Triplet]]) for split, path in paths.items()}
+    in_use = {triplet.predicate for file in files.values() for image in file.values() for triplet in image}
+    predicates, first_predicate = listed_predicates(*predicate_names, in_use)
+    splits = {}
+    for split, path in paths.items():
+        builder = SceneBuilder(source, path, classes, predicates, "xyxy", first_class, first_predicate)
+        splits[split] = _scenes(source, split, builder, files[split])
     return Annotations(classes, predicates, splits, is_public=True)
 
 
-def _read_names(source: Source, kind: Kind, file_name: str) -> tuple[tuple[str, ...], int]:
+def _read_names(source: Source, kind: Kind, file_name: str) -> tuple[Path, list[str]]:
     path = source.require(f"the list of {kind}", file_name, f"*/{file_name}")
-    return listed_from_zero(path, kind, source.read_json(path, list[Name]))
+    return path, source.read_json(path, list[Name])
 
 
-def _read_split(source: Source, split: str, builder: SceneBuilder) -> list[Scene]:
+def _scenes(
+    source: Source, split: str, builder: SceneBuilder, images: dict[str, list[_Triplet]]
+) -> list[Scene]:
     sizes_path = source.find(sizes_name := f"{split}_image_metadata.json", f"*/{sizes_name}")
     sizes = source.read_json(sizes_path, dict[FileName, _Size]) if sizes_path else {}
     # One image is a .gif that the annotations call .jpg.
     names_by_stem = {Path(name).stem: name for name in sizes}
     scenes = []
-    for name, triplets in source.read_json(builder.path, dict[FileName, list[_Triplet]]).items():
+    for name, triplets in images.items():
         stem = Path(name).stem
         stored_name = name if name in sizes else names_by_stem.get(stem, name)
         image_path = _find_image(source, split, name, stored_name, f"{stem}.gif")

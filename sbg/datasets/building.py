@@ -1,0 +1,149 @@
+"""What a format's reader returns, and how it makes checked scenes of a file's records."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sbg.boxes import BoxFormat, to_corners
+from sbg.conventions import BoxCheck, option
+from sbg.datasets.scene import Scene, Splits
+from sbg.datasets.source import Source
+from sbg.errors import UserError
+from sbg.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """A data set as its files have it: boxes not yet clamped, images without relations included.
+
+    Attributes:
+        splits: those that the files define. Images of a data set without any are all under `train`.
+        withheld: images that belong to no split unless a split file names them.
+        is_public: whether it is a published data set, whose boxes refer to raw pixel order.
+    """
+
+    classes: tuple[str, ...]
+    predicates: tuple[str, ...]
+    splits: Splits
+    repairs: Counter[str] = field(default_factory=Counter)
+    withheld: list[Scene] = field(default_factory=list)
+    is_public: bool = False
+
+    def merge_repeats(self, *splits: str) -> None:
+        """Keep only the first of the equal relations of each image in `splits`."""
+        for scenes in (self.splits.get(split, []) for split in splits):
+            for position, scene in enumerate(scenes):
+                firsts = np.sort(np.unique(scene.relations, axis=0, return_index=True)[1])
+                self.repairs["repeated relations: merged"] += len(scene.relations) - len(firsts)
+                scenes[position] = replace(scene, relations=scene.relations[firsts])
+
+
+class SceneBuilder:
+    """Makes the scenes of the file `path` and refuses those that break the rules of `Scene`.
+
+    Args:
+        box_format, first_class, first_predicate: how the file writes them, unless the settings say otherwise.
+            A first number of None is for labels that the reader has numbered from 1 itself.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        path: Path,
+        classes: tuple[str, ...],
+        predicates: tuple[str, ...],
+        box_format: BoxFormat = "xyxy",
+        first_class: int | None = None,
+        first_predicate: int | None = None,
+    ) -> None:
+        self.path, self.classes, self.predicates = path, classes, predicates
+        self._box_check = BoxCheck(source.data.box_format, box_format)
+        self._declared_format, self._usual_format = source.data.box_format, box_format
+        self._first_numbers = {
+            what: usual if usual is None or declared is None else declared
+            for what, usual, declared in (
+                ("class", first_class, source.data.first_class),
+                ("predicate", first_predicate, source.data.first_predicate),
+            )
+        }
+
+    def checked(self, scenes: list[Scene], boxes_path: Path | None = None) -> list[Scene]:
+        """All the scenes of the file, once their boxes are seen to be written as they were read.
+
+        Args:
+            boxes_path: the file with the boxes, if that is another.
+        """
+        if scenes:
+            sizes = np.array([(scene.width, scene.height) for scene in scenes])
+            counts = [len(scene.boxes) for scene in scenes]
+            self._box_check.add(
+                np.concatenate([scene.boxes for scene in scenes]), sizes.repeat(counts, axis=0)
+            )
+        if problem := self._box_check.problem():
+            raise UserError(f"{boxes_path or self.path}: {problem}")
+        return scenes
+
+    def build(
+        self,
+        image_id: str,
+        file_name: str,
+        size: tuple[int, int],
+        boxes: ArrayLike,
+        labels: ArrayLike,
+        relations: ArrayLike,
+        image_path: Path,
+        stated_formats: Sequence[BoxFormat | None] = (),
+    ) -> Scene:
+        """`stated_formats` has an entry for each box, if the file can say how each is written."""
+        place = f"{self.path}: image {file_name!r}"
+        boxes = np.array(boxes, np.float64).reshape(-1, 4)
+        if self._declared_format or not any(stated_formats):
+            boxes = _corners(boxes, self._declared_format or self._usual_format, size)
+        else:
+            for row, stated in enumerate(stated_formats):
+                boxes[row] = _corners(boxes[row], stated or self._usual_format, size)
+        labels = np.array(labels, np.int64).reshape(-1)
+        relations = np.array(relations, np.int64).reshape(-1, 3)
+        if size[0] * size[1] > MAX_IMAGE_PIXELS:
+            raise UserError(f"{place} is over the limit of {MAX_IMAGE_PIXELS:,} pixels; shrink or tile it")
+        if len(boxes) > MAX_BOXES_PER_IMAGE:
+            raise UserError(
+                f"{place} has {len(boxes):,} boxes, over the limit of {MAX_BOXES_PER_IMAGE:,}; "
+                "cut it into tiles"
+            )
+        if len(labels) != len(boxes):
+            raise UserError(f"{place} has {len(boxes)} boxes but {len(labels)} classes; give each box one")
+        labels = self._from_one(place, "class", labels, len(self.classes) - 1)
+        relations[:, 2] = self._from_one(place, "predicate", relations[:, 2], len(self.predicates) - 1)
+        _check_range(place, "box", relations[:, :2], 0, len(boxes))
+        return Scene(
+            image_id, file_name, *size, boxes.astype(np.float32), labels, relations, image_path, self.path
+        )
+
+    def _from_one(self, place: str, what: str, ids: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+        first = self._first_numbers[what]
+        if first is None:
+            return ids
+        _check_range(place, what, ids, first, count, f", or say {option(f'first_{what}', 1 - first)}")
+        return ids + (1 - first)
+
+
+def _corners(boxes: NDArray, box_format: BoxFormat, size: tuple[int, int]) -> NDArray:
+    corners = to_corners(boxes, box_format, size)
+    if box_format == "xywh":  # A box that was drawn backwards has a negative size.
+        return np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(boxes.shape)
+    return corners
+
+
+def _check_range(
+    place: str, what: str, ids: NDArray[np.int64], first: int, count: int, hint: str = ""
+) -> None:
+    if len(unknown := ids[(ids < first) | (ids >= first + count)]):
+        raise UserError(
+            f"{place} refers to the unknown {what} {unknown[0]} (there are {count}, counted from {first}); "
+            f"fix or remove that entry{hint}"
+        )

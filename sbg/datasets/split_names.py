@@ -1,0 +1,34 @@
+"""Which split the name of a file or a folder speaks of."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+_SPLIT_OF_WORD = {
+    word: split
+    for split, words in {
+        "train": ("train", "training", "trainset", "trainval"),
+        "val": ("val", "valid", "validation", "valset", "eval", "dev"),
+        "test": ("test", "testing", "testset", "testdev"),
+    }.items()
+    for word in words
+}
+
+
+def splits_in(name: str, neighbours: Sequence[str] = ()) -> list[str]:
+    """The splits that `name` speaks of, as `instances_val2017` and `myTest` do, each once and in order.
+
+    Args:
+        neighbours: the names of the data set's files. Words that all of them begin with, as in `dev_train`
+            and `dev_test`, name the data set and not a split.
+    """
+    every_name = [_named_splits(other) for other in {name, *neighbours}]
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*every_name, strict=False))))
+    if any(len(splits) == shared for splits in every_name):
+        shared = 0
+    return list(dict.fromkeys(_named_splits(name)[shared:]))
+
+
+def _named_splits(name: str) -> list[str]:
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub("(?i)test[-_]dev", "test", name))
+    return [_SPLIT_OF_WORD[word] for word in map(str.lower, words) if word in _SPLIT_OF_WORD]
