@@ -5,7 +5,6 @@ python -m benchmarks.lineage
 The images are hard links to a few files of VG's usual size, so the disk's cache holds them all.
 """
 
-import hashlib
 import json
 import tempfile
 import time
@@ -13,12 +12,11 @@ from pathlib import Path
 
 import click
 import numpy as np
-import xxhash
 from PIL import Image
 
 from sbg.datasets import load_dataset
 from sbg.datasets.formats import coco
-from sbg.datasets.identity import file_digest
+from sbg.datasets.image_files import file_digest
 from sbg.datasets.source import Source
 from sbg.settings import DataSettings
 
@@ -44,11 +42,6 @@ def write_data(folder, images):
     (folder / "annotations.json").write_text(json.dumps(contents | names))
 
 
-def whole_digest(path):
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64)
-
-
 def seconds(work):
     started = time.process_time()
     work()
@@ -61,8 +54,7 @@ def main(images):
     with tempfile.TemporaryDirectory() as scratch:
         write_data(Path(scratch), images)
         files, data = list(Path(scratch).glob("*.jpg")), DataSettings(path=Path(scratch))
-        sampled, whole = (seconds(lambda f=f: list(map(f, files))) for f in (file_digest, whole_digest))
-        print(f"images: {sampled:.1f} s, against {whole:.1f} s for every byte ({whole / sampled:.1f} times)")
+        print(f"images: {seconds(lambda: list(map(file_digest, files))):.1f} s for every byte")
         parsed, loaded = seconds(lambda: coco.read(Source(data))), seconds(lambda: load_dataset(data))
         print(f"data set: {loaded:.0f} s, against {parsed:.0f} s to parse it ({loaded / parsed:.2f} times)")
 

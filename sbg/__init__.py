@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "Cache": "cache_schema",
     "CacheError": "cache_schema",
-    "CacheWriter": "importing.writer",
+    "CacheWriter": "importing",
     "Correction": "corrections",
     "Pairs": "pairs",
     "UserError": "errors",

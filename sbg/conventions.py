@@ -30,6 +30,11 @@ def option(name: str, value: object) -> str:
     return f"--{name.replace('_', '-')} {value} ({name}={value!r})"
 
 
+def flag(name: str) -> str:
+    """The same for an option without a value."""
+    return f"--{name.replace('_', '-')} ({name}=True)"
+
+
 def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value is not None and value not in choices:
         raise CacheError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}")

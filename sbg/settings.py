@@ -61,6 +61,10 @@ class DataSettings(Section):
     """For the same format: text files in which each line's first name replaces its others."""
     image_sizes: dict[str, Size] | None = None
     """By file name, the true sizes of the images that Visual Genome lists wrongly. Default: measure them."""
+    image_digests: Path | None = None
+    """What `sbg init` recorded of the image files. It finds the same duplicates if the files are away."""
+    allow_overlap: bool | None = None
+    """Keep the images of train and val that seem to be in a later split too. Every table then says so."""
 
 
 class DetectorSettings(Section):

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import ValidationError
 
 from sbg.cache_schema import Cache, Lineage
-from sbg.cache_schema.checks import fit_lineage, replaced_split
 from sbg.corrections import BalancedRecipe, Generator, PaperRecipe, Recipe, fitting_splits
 from sbg.corrections.base import check_name
 from sbg.corrections.changes import best_for_reading, count_changes
+from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.devices import naming_a_full_gpu
 from sbg.errors import UserError
 

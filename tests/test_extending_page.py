@@ -55,8 +55,16 @@ def test_the_relation_model_trains_and_ends_in_a_table(tmp_path, monkeypatch, ta
 
 
 @pytest.mark.usefixtures("in_toy_folder")
-def test_the_example_of_the_design_works_as_written(sbg, shared):
-    Path("counted.py").write_text(*code_blocks(shared / "design.md", "python"))
+def test_a_correction_of_a_few_lines_scores_as_its_built_in_twin(sbg):
+    Path("counted.py").write_text(
+        "import sbg\n"
+        "class Counted(sbg.Correction):\n"
+        "    method = 'counted'\n"
+        "    def fit(self, train, val):\n"
+        "        self.divisors = (train.counts + 1.0).sqrt()\n"
+        "    def score(self, pairs):\n"
+        "        return pairs.probabilities / self.divisors\n"
+    )
     sbg("eval", "--no-report", "--method", "counted.py:Counted")
     cache = Cache("cache.zarr")
     same = Dlfe(cache.header, (cache.predicate_counts() + 1) ** 0.5)

@@ -52,15 +52,15 @@ def folder_contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def save_npz(path, images):
+def save_npz(path, images, classes=CLASSES, predicates=PREDICATES):
     """The file that `sbg import` reads, of toy images."""
     names = {"gt_rels": "gt_relations", "rel_logits": "logits"}
-    flat = ["gt_boxes", "gt_labels", "gt_rels", "pairs", "rel_logits", "union_features"]
+    flat = ["gt_boxes", "gt_labels", "gt_rels", "pairs", "rel_logits", *images[0].keys() & {"union_features"}]
     offsets = {"gt_box_offsets": "gt_boxes", "gt_rel_offsets": "gt_relations", "pair_offsets": "pairs"}
     np.savez(
         path,
-        num_object_classes=len(CLASSES),
-        num_predicates=len(PREDICATES),
+        num_object_classes=len(classes),
+        num_predicates=len(predicates),
         image_sizes=[image["size"] for image in images],
         **{name: np.concatenate([image[names.get(name, name)] for image in images]) for name in flat},
         **{name: np.cumsum([0] + [len(image[of]) for image in images]) for name, of in offsets.items()},

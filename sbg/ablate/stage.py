@@ -12,7 +12,6 @@ import pandas as pd
 from sbg.ablate.variants import TABLES, Variant
 from sbg.cache_schema import Cache
 from sbg.cache_schema.bundle import digest
-from sbg.cache_schema.checks import require_unseen
 from sbg.console import note
 from sbg.corrections import (
     CannotFitError,
@@ -26,6 +25,7 @@ from sbg.corrections import (
 from sbg.evaluate import Results, Scores, paired_difference, score_parts
 from sbg.evaluate.results import TALLIES_FILE
 from sbg.evaluate.text import write_csv
+from sbg.overlap.splits import require_unseen
 from sbg.settings import Settings
 from sbg.train_bgan import new_generator, resolve_recipe, train_generator
 
@@ -47,8 +47,10 @@ def ablate(
     and both files always list every variant that is finished. The cache's generators are not touched.
     """
     out = Path(out)
-    study = _Study(settings, Cache(settings.cache), split, iterations, out / "runs")
-    require_unseen(study.cache, split, {})
+    cache = Cache(settings.cache)
+    study = _Study(settings, cache, split, iterations, out / "runs", require_unseen(cache, split, {}))
+    for line in study.warnings:
+        note(line)
     wanted = [
         (table, name, variant) for table in dict.fromkeys(tables) for name, variant in TABLES[table].items()
     ]
@@ -74,6 +76,7 @@ class _Study:
     split: str
     iterations: int | None
     folder: Path
+    warnings: Sequence[str]
 
     def obstacle(self, variant: Variant) -> str | None:
         """Why this cache or project cannot give `variant`."""
@@ -179,8 +182,8 @@ def _write_tables(study: _Study, seeds: int, out: Path) -> pd.DataFrame:
             mark = {} if corrected[0].exact_k is None else {"approximate": not is_exact}
             means.append(label | {"seeds": len(done)} | values.mean().to_dict() | spread | mark)
     summary = pd.DataFrame(means)
-    write_csv(summary, out / "ablations.csv")
-    write_csv(pd.DataFrame(runs), out / "ablation_runs.csv")
+    write_csv(summary, out / "ablations.csv", study.warnings)
+    write_csv(pd.DataFrame(runs), out / "ablation_runs.csv", study.warnings)
     return summary
 
 

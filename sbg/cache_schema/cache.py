@@ -1,9 +1,6 @@
 """Opening a cache and reading it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import pairwise
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -20,8 +17,14 @@ from sbg.cache_schema.bundle import (
     write_bundle,
 )
 from sbg.cache_schema.header import FORMAT_VERSION, Header, Manifest
-from sbg.cache_schema.images import ImageDigests, annotation_digest, as_digests
-from sbg.cache_schema.part import FEATURE_ARRAYS, Annotation, Array, Part
+from sbg.cache_schema.images import (
+    GROUND_TRUTH_ARRAYS,
+    AnnotatedImage,
+    ImageDigests,
+    digests_of,
+    unpack_images,
+)
+from sbg.cache_schema.part import FEATURE_ARRAYS, Array, Part
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.store import Store
 from sbg.cache_schema.tables import FrequencyTable, Projection
@@ -39,13 +42,15 @@ def sealed(content: Mapping[str, Any]) -> bytes:
     return group_metadata({"sbg": content, "checksum": digest(content)})
 
 
-def _read_annotations(bundle: Bundle) -> list[Annotation]:
-    names = ["image_sizes", "gt_boxes", "gt_labels", "gt_relations", "gt_box_offsets", "gt_relation_offsets"]
-    sizes, boxes, labels, relations, *offsets = itemgetter(*names)(bundle.read(names))
-    return [
-        Annotation(tuple(size), boxes[slice(*own)], labels[slice(*own)], relations[slice(*rows)])
-        for size, own, rows in zip(sizes.tolist(), *map(pairwise, offsets), strict=True)
-    ]
+def _read_images(bundle: Bundle) -> list[AnnotatedImage]:
+    attributes = bundle.attributes
+    images = unpack_images(
+        bundle.read(GROUND_TRUTH_ARRAYS), attributes["image_ids"], attributes["file_names"]
+    )
+    related = (image for image in images if len(image.relations))
+    for image, digests in zip(related, attributes.get("images", ()), strict=False):  # Version 1 stored none.
+        image.digest, image.pixel_digest = int(digests[:16], 16), int(digests[16:], 16)
+    return images
 
 
 class Cache:
@@ -106,16 +111,16 @@ class Cache:
                 f"{self.location} was made with {difference}; choose another --cache, or delete this one"
             )
 
-    @contextmanager
-    def amending(self, **facts: Any) -> Iterator[None]:
-        """Change `facts` of the header, unless the block is refused. Stored rows must keep their sense."""
+    def replace_header(self, header: Header, tables: Mapping[str, Array]) -> None:
+        """Store `header`, with new `tables` if there are any. Stored rows must keep their sense."""
         before = self.header
-        self._write_header(before.model_copy(update=facts))
-        try:
-            yield
-        except CacheError:
-            self._write_header(before)
-            raise
+        if tables:
+            header = header.model_copy(update={"tables": write_bundle(self.store, TABLES, tables)})
+        if header != before:
+            self.store.put(METADATA_KEY, sealed(header.model_dump(mode="json")))
+            self.header = header
+        if before.tables not in (None, header.tables):
+            self.store.delete_folder(str(before.tables))
 
     def begun_splits(self) -> list[str]:
         """Every split with anything written, finished or not."""
@@ -157,32 +162,33 @@ class Cache:
         names = [name for name in manifest.arrays if name in features or name not in FEATURE_ARRAYS]
 
         def read(position: int) -> Part:
-            bundle = Bundle.open(self.store, f"{split}/{manifest.parts[position]}")
-            return Part(
-                image_ids=tuple(bundle.attributes["image_ids"]),
-                file_names=tuple(bundle.attributes["file_names"]),
-                **bundle.read(names),
-            )
+            return self.read_part(split, manifest.parts[position], names)
 
         return prefetch(read, range(len(manifest.parts)) if order is None else order, ahead=1, threads=1)
 
+    def read_part(self, split: str, name: str, arrays: Collection[str] | None = None) -> Part:
+        """The part `name`, which need not be in a manifest yet. Default: with all its arrays."""
+        bundle = Bundle.open(self.store, f"{split}/{name}")
+        return Part(
+            image_ids=tuple(bundle.attributes["image_ids"]),
+            file_names=tuple(bundle.attributes["file_names"]),
+            **bundle.read(arrays or bundle.array_names),
+        )
+
     def images(self, split: str) -> ImageDigests:
         """The digests of the split's images that have a relation."""
-        manifest = self.manifest(split)
-        if manifest.digest not in self._images:
-            rows = []
-            for bundle in self._bundles(split):
-                if "images" in bundle.attributes:
-                    rows += [(int(row[:16], 16), int(row[16:], 16)) for row in bundle.attributes["images"]]
-                else:  # Version 1 stored none.
-                    related = (image for image in _read_annotations(bundle) if len(image.relations))
-                    rows += [(annotation_digest(*image), 0) for image in related]
-            self._images[manifest.digest] = as_digests(rows)
-        return self._images[manifest.digest]
+        if (key := self.manifest(split).digest) not in self._images:
+            self._images[key] = digests_of(image for image in self.annotations(split) if len(image.relations))
+        return self._images[key]
 
-    def annotations(self, split: str) -> list[Annotation]:
-        """The ground truth of each image, read without the model's outputs."""
-        return [image for bundle in self._bundles(split) for image in _read_annotations(bundle)]
+    def annotations(self, split: str) -> list[AnnotatedImage]:
+        """Each image with its ground truth, read without the model's outputs."""
+        return [image for bundle in self._bundles(split) for image in _read_images(bundle)]
+
+    def has_same_ground_truth(self, split: str, other: str) -> bool:
+        """Whether both splits are finished, and have the same images in the same order."""
+        are_finished = self._is_finished(split) and self._is_finished(other)
+        return are_finished and self.manifest(split).ground_truth == self.manifest(other).ground_truth
 
     def has_annotations_as_train(self) -> bool:
         """Whether split train came from `sbg import --annotations`."""
@@ -194,9 +200,13 @@ class Cache:
             np.any(bundle.read(["dropped_bounds"])["dropped_bounds"]) for bundle in self._bundles(split)
         )
 
+    def withdraw_split(self, split: str) -> None:
+        """Make the split unfinished, and keep its parts."""
+        self.store.delete(f"{split}/{METADATA_KEY}")
+
     def delete_split(self, split: str) -> None:
         """The commit goes first, so that a kill leaves an unfinished split and no damaged one."""
-        self.store.delete(f"{split}/{METADATA_KEY}")
+        self.withdraw_split(split)
         self.store.delete_folder(split)
 
     def clear(self) -> None:
@@ -207,29 +217,30 @@ class Cache:
         if self.header.tables:
             self.store.delete_folder(self.header.tables)
 
+    def table(self, name: str) -> Array | None:
+        """One of the arrays that hold for the whole cache; None if there is none of that name."""
+        holders = [bundle for bundle in self._table_bundles if name in bundle.array_names]
+        return holders[0].read([name])[name] if holders else None
+
     def predicate_counts(self) -> Array | None:
         """(P,) training relations of each predicate; None without a train split."""
-        return self._table("predicate_counts")
+        return self.table("predicate_counts")
 
     def seen_triplets(self) -> Array | None:
         """(n, 3) the subject class, object class and predicate of every triplet seen in training."""
-        return self._table("seen_triplets")
-
-    def other_annotated_images(self) -> Array | None:
-        """(n,) annotation digests of the images beside train, if that was imported from annotations."""
-        return self._table("other_images")
+        return self.table("seen_triplets")
 
     def label_frequencies(self) -> Array | None:
         """(P,) DLFE's running estimate of `c`; None unless the model's training recorded one."""
-        return self._table("label_frequencies")
+        return self.table("label_frequencies")
 
     def projection(self) -> Projection | None:
         """What made the stored union features of the full ones; None if they are stored whole."""
-        mean, matrix = self._table("projection_mean"), self._table("projection_matrix")
+        mean, matrix = self.table("projection_mean"), self.table("projection_matrix")
         return None if mean is None or matrix is None else Projection(mean, matrix)
 
     def frequency_table(self) -> FrequencyTable | None:
-        keys, rows, default = (self._table(f"frequency_{name}") for name in FrequencyTable._fields)
+        keys, rows, default = (self.table(f"frequency_{name}") for name in FrequencyTable._fields)
         return (
             None if keys is None or rows is None or default is None else FrequencyTable(keys, rows, default)
         )
@@ -250,11 +261,6 @@ class Cache:
     def write_generator(self, name: str, data: bytes) -> None:
         self.store.put(f"{GENERATORS}/{METADATA_KEY}", group_metadata({}))
         self.store.put(f"{GENERATORS}/{name}{_GENERATOR_SUFFIX}", data)
-
-    def _write_header(self, header: Header) -> None:
-        if header != self.header:
-            self.store.put(METADATA_KEY, sealed(header.model_dump(mode="json")))
-            self.header = header
 
     def _split_names(self) -> list[str]:
         names = self.store.children("")
@@ -278,10 +284,6 @@ class Cache:
             f"{split}/{name}" for split in reversed(self.splits()) if (name := self.manifest(split).tables)
         ]
         return [Bundle.open(self.store, path) for path in (self.header.tables, *paths) if path]
-
-    def _table(self, name: str) -> Array | None:
-        holders = [bundle for bundle in self._table_bundles if name in bundle.array_names]
-        return holders[0].read([name])[name] if holders else None
 
     def _unseal(self, model: type[Model], attributes: dict[str, Any], key: str) -> Model:
         damaged = DamageError(f"{self.location}/{key} is altered; copy the cache again, or write it anew")

@@ -7,9 +7,11 @@ from pydantic import BaseModel, ConfigDict
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.lineage import Lineage
 
-FORMAT_VERSION = 3
-"""The newest. It adds a train split without logits, and only a cache that has one is marked with it."""
+FORMAT_VERSION = 4
+"""The newest. Only a cache whose train split came from annotations is marked with it."""
 BACKGROUND = "__background__"
+FITTED_SPLITS = ("train", "val")
+"""The splits that models and corrections learn from. Any other is a test."""
 
 Task = Literal["predcls", "sgcls", "sgdet"]
 ScoreKind = Literal["softmax", "sigmoid"]
@@ -128,7 +130,21 @@ class Manifest(BaseModel):
     @property
     def notes(self) -> list[str]:
         """What the reader of a table of this split should know."""
-        return list(self.lineage.settings.get("notes", ())) if self.lineage else []
+        return list(self._settings.get("notes", ()))
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why every table that rests on this split may be wrong."""
+        return list(self._settings.get("warnings", ()))
+
+    @property
+    def allows_overlap(self) -> bool:
+        """Whether the user has insisted that its images are in no other split."""
+        return bool(self._settings.get("allow_overlap") or self._settings.get("data.allow_overlap"))
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self.lineage.settings if self.lineage else {}
 
     @property
     def digest(self) -> str:

@@ -1,55 +1,94 @@
-"""Knowing an image by its content, because people number each split from 0 and rename copies.
-
-An image is a row of two uint64 digests: that of its size and ground truth, and that of its pixels. Either
-is 0 where there is nothing to digest.
-"""
+"""An image's ground truth, and the digests by which the cache and every lineage know the image."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sbg.cache_schema.part import Array, Part
+from sbg.cache_schema.part import Array
 
 ImageDigests = NDArray[np.uint64]
-"""(images, 2) the digests of the annotation and of the pixels."""
+"""(images, 2) the digests of the annotation and of the pixels. Either is 0 if there is nothing to digest."""
+
+GROUND_TRUTH_ARRAYS = (
+    "image_sizes",
+    "gt_boxes",
+    "gt_labels",
+    "gt_relations",
+    "gt_box_offsets",
+    "gt_relation_offsets",
+)
 
 _STEPS_PER_PIXEL = 64
 
 
-def annotation_digest(size: Sequence[int], boxes: Array, labels: Array, relations: Array) -> int:
-    """Of a width and height, (N, 4) boxes, (N,) labels and (R, 3) relations, in any order of their rows."""
-    if not len(boxes):
-        return 0
-    corners = np.rint(boxes.astype(np.float32) * _STEPS_PER_PIXEL).astype(np.int64).tolist()
-    objects = [(*box, label) for box, label in zip(corners, labels.tolist(), strict=True)]
-    triplets = {(*objects[subject], *objects[other], name) for subject, other, name in relations.tolist()}
-    return xxhash.xxh3_64_intdigest(repr((list(map(int, size)), sorted(objects), sorted(triplets))).encode())
+@dataclass(eq=False)
+class AnnotatedImage:
+    """One image with its ground truth.
+
+    Attributes:
+        size: width and height.
+        boxes, labels: (N, 4) corners in pixels, and (N,) classes from 1.
+        relations: (R, 3) subject, object (rows of `boxes`) and predicate from 1.
+        file_name: as much of the image's path as is known, which may be nothing.
+        pixel_digest: equal for files that show the same picture; 0 if the file was never seen.
+    """
+
+    size: tuple[int, int]
+    boxes: Array
+    labels: Array
+    relations: Array
+    image_id: str = ""
+    file_name: str = ""
+    pixel_digest: int = 0
+
+    @cached_property
+    def digest(self) -> int:
+        """Of the size, boxes, labels and relations, in any order of their rows; 0 if it has no box."""
+        if not len(self.boxes):
+            return 0
+        corners = np.rint(self.boxes.astype(np.float32) * _STEPS_PER_PIXEL).astype(np.int64).tolist()
+        objects = [(*box, label) for box, label in zip(corners, self.labels.tolist(), strict=True)]
+        triplets = {
+            (*objects[subject], *objects[other], name) for subject, other, name in self.relations.tolist()
+        }
+        return xxhash.xxh3_64_intdigest(
+            repr((list(map(int, self.size)), sorted(objects), sorted(triplets))).encode()
+        )
+
+    def record_fields(self) -> dict[str, Any]:
+        """What `make_record` and `CacheWriter.add` need to know of this image."""
+        names = {"image_id": self.image_id, "file_name": self.file_name, "size": self.size}
+        return names | {"gt_boxes": self.boxes, "gt_labels": self.labels, "gt_relations": self.relations}
 
 
-def digest_part(part: Part, pixel_digests: Sequence[int] | None = None) -> list[tuple[int, int]]:
-    """The rows of those images that have a relation; no other is fitted on or scored."""
-    rows = []
-    for image, pixels in enumerate(pixel_digests or [0] * len(part)):
-        boxes = slice(*part.gt_box_offsets[image : image + 2])
-        relations = part.gt_relations[slice(*part.gt_relation_offsets[image : image + 2])]
-        if len(relations):
-            size = part.image_sizes[image]
-            rows.append(
-                (annotation_digest(size, part.gt_boxes[boxes], part.gt_labels[boxes], relations), pixels)
-            )
-    return rows
-
-
-def as_digests(rows: Iterable[Sequence[int]]) -> ImageDigests:
-    return np.array(list(rows), dtype=np.uint64).reshape(-1, 2)
-
-
-def is_among(images: ImageDigests, known: ImageDigests) -> NDArray[np.bool_]:
-    """(images,) whether each is one of `known`: by its pixels if both have them, else by its annotation."""
-    annotations, pixels = images.T
-    same_annotation = np.where(
-        pixels > 0, np.isin(annotations, known[known[:, 1] == 0, 0]), np.isin(annotations, known[:, 0])
+def unpack_images(
+    arrays: dict[str, Array], image_ids: Sequence[str], file_names: Sequence[str]
+) -> list[AnnotatedImage]:
+    """The images of a part, from its `GROUND_TRUTH_ARRAYS`."""
+    sizes, boxes, labels, relations, box_offsets, relation_offsets = (
+        arrays[name] for name in GROUND_TRUTH_ARRAYS
     )
-    return ((pixels > 0) & np.isin(pixels, known[:, 1])) | ((annotations > 0) & same_annotation)
+    spans = pairwise(box_offsets.tolist()), pairwise(relation_offsets.tolist())
+    return [
+        AnnotatedImage(
+            tuple(size),
+            boxes[slice(*box_span)],
+            labels[slice(*box_span)],
+            relations[slice(*relation_span)],
+            image_id,
+            file_name,
+        )
+        for size, box_span, relation_span, image_id, file_name in zip(
+            sizes.tolist(), *spans, image_ids, file_names, strict=True
+        )
+    ]
+
+
+def digests_of(images: Iterable[AnnotatedImage]) -> ImageDigests:
+    return np.array([(image.digest, image.pixel_digest) for image in images], dtype=np.uint64).reshape(-1, 2)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from sbg.cache_schema.bundle import Bundle
 from sbg.cache_schema.cache import Cache
+from sbg.cache_schema.header import Manifest
 from sbg.cache_schema.weights import decode_generator
 from sbg.errors import CacheError
 
@@ -29,7 +30,8 @@ def describe_cache(cache: Cache) -> list[str]:
             cache.manifest(split) if split in finished else "unfinished; run the command that began it again"
         )
         lines.append(f"{split}: {state}")
-        lines += [f"  {note}" for note in (cache.manifest(split).notes if split in finished else ())]
+        if isinstance(state, Manifest):
+            lines += [f"  {note}" for note in (*state.notes, *state.warnings)]
     return [*lines, f"generators: {', '.join(cache.generator_names()) or 'none'}"]
 
 

@@ -10,20 +10,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-class Annotation(NamedTuple):
-    """One image's ground truth: width and height, (N, 4) boxes, (N,) classes and (R, 3) relations."""
-
-    size: tuple[int, int]
-    boxes: Array
-    labels: Array
-    relations: Array
-
-    @property
-    def triplets(self) -> Array:
-        """(R, 3) subject class, object class and predicate."""
-        return np.column_stack([self.labels[self.relations[:, :2]], self.relations[:, 2]])
-
-
 class Column(NamedTuple):
     """How one array is stored: its type, what a row stands for, and what its other axes are called."""
 
@@ -169,4 +155,18 @@ class Part(CacheArrays):
                 for name, array in self.arrays().items()
                 if name in COLUMNS
             },
+        )
+
+    def select(self, images: Sequence[int]) -> "Part":
+        """A copy of some of its images."""
+        singles = [self.slice(row, row + 1) for row in images]
+        return Part.join(
+            [
+                ImageRecord(
+                    image_id=single.image_ids[0],
+                    file_name=single.file_names[0],
+                    **{name: array for name, array in single.arrays().items() if name in COLUMNS},
+                )
+                for single in singles
+            ]
         )

@@ -9,7 +9,7 @@ import xxhash
 from sbg.cache_schema.bundle import METADATA_KEY, TABLES, Bundle, write_bundle
 from sbg.cache_schema.cache import GENERATORS, Cache, sealed
 from sbg.cache_schema.header import Coverage, Manifest
-from sbg.cache_schema.images import digest_part
+from sbg.cache_schema.images import unpack_images
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import COLUMNS, Array, Part
 from sbg.errors import CacheError, DamageError
@@ -83,6 +83,8 @@ class SplitWriter:
             name: (COLUMNS[name].level, *COLUMNS[name].axes) if name in COLUMNS else ("image_boundary",)
             for name in arrays
         }
+        images = unpack_images(arrays, part.image_ids, part.file_names)
+        digests = zip(images, pixel_digests or [0] * len(images), strict=True)
         attributes = {
             "position": position,
             "source": self._source,
@@ -91,8 +93,9 @@ class SplitWriter:
             "ground_truth": _hash_ground_truth(part),
             "image_ids": part.image_ids,
             "file_names": part.file_names,
+            # An image without a relation is neither fitted on nor scored.
             "images": [
-                f"{annotation:016x}{pixels:016x}" for annotation, pixels in digest_part(part, pixel_digests)
+                f"{image.digest:016x}{pixels:016x}" for image, pixels in digests if len(image.relations)
             ],
         }
         path = ""

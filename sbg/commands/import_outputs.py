@@ -1,7 +1,8 @@
 """`sbg import`."""
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,17 +15,12 @@ from sbg.commands.options import (
     config_option,
     optional_settings,
 )
+from sbg.errors import UserError
 
-_RESULTS_OPTIONS = {"hold_out", "drop_shared"}
+if TYPE_CHECKING:
+    from sbg.datasets import Dataset
+
 _DATA_OPTIONS = {"box_format", "first_class", "first_predicate"}
-# What a results file's writers fix. Naming it overrules a check.
-_FIXED = {
-    "background": "first",
-    "box_format": "xyxy",
-    "gt_box_format": "xyxy",
-    "first_class": 1,
-    "first_predicate": 1,
-}
 
 
 @click.command("import")
@@ -45,18 +41,24 @@ _FIXED = {
     "--hold-out",
     metavar="N",
     type=click.IntRange(min=1),
-    help="Make the first N images of a results file split val, and test on the rest.",
+    help="Make the first N images of FILE split val, and test on the rest.",
+)
+@click.option("--drop-shared", is_flag=True, help="Leave out the images that train, val or test has already.")
+@click.option(
+    "--allow-overlap",
+    is_flag=True,
+    help="Insist that the images which seem to be in two splits differ. Every table then says so.",
 )
 @click.option(
-    "--drop-shared",
+    "--allow-low-scores",
     is_flag=True,
-    help="Leave out a results file's images that are in the cache's val or test.",
+    help="Insist that outputs which hardly ever meet their ground truth are right. Every table then says so.",
 )
 @click.option(
     "--scores",
     "score_kind",
     type=click.Choice(["softmax", "sigmoid"]),
-    help="[default: softmax, or as a results file shows]",
+    help="Needed for logits without a background.  [default: softmax, or as a results file shows]",
 )
 @click.option("--full-features", is_flag=True, help="Store union features whole, not projected to 256.")
 @click.option(
@@ -83,64 +85,61 @@ def command(
     dictionary: Path | None,
     full_features: bool,
     drop_shared: bool,
+    allow_overlap: bool,
+    allow_low_scores: bool,
     config: Path | None,
     **options: Any,
 ) -> None:
     """Write a model's outputs, or a data set's training annotations, to the cache.
 
-    FILE is the eval_results.pytorch of Scene-Graph-Benchmark or a fork, or any model's outputs as one .npz.
+    FILE is the results file of Scene-Graph-Benchmark, of a fork or of a model built on detectron2, or any
+    model's outputs as one .npz. The imports of one cache may come in any order.
     """
     options = {name: value for name, value in options.items() if value is not None}
-    options |= {"drop_shared": True} if drop_shared else {}
+    options |= {"feature_width": None} if full_features else {}
+    options |= {"allow_low_scores": True} if allow_low_scores else {}
     if not file and not annotations:
         raise click.UsageError("give a FILE of outputs, --annotations DATA, or both")
     if file and "split" not in options:
         raise click.UsageError("say which split FILE holds, as in --split test")
     if splits and not annotations:
         raise click.UsageError("--splits is for --annotations")
+    if not file and options.pop("split", "train") != "train":
+        raise click.UsageError("--annotations gives split train; for another, give a FILE of outputs")
+    if not file and (unused := options.keys() - _DATA_OPTIONS):
+        flags = {each.name: each.opts[0] for each in command.params} | {"feature_width": "--full-features"}
+        raise click.UsageError(f"{flags[min(unused)]} is for a FILE of outputs")
 
     from sbg.console import say
-    from sbg.importing import import_annotations, import_results, is_torch_file, read_annotations
-    from sbg.importing.npz import import_outputs
-    from sbg.limits import MAX_CLASSES, MAX_PREDICATES
+    from sbg.importing import import_annotations, import_results
 
     location = optional_settings(config, cache).cache
-    is_results = file is not None and is_torch_file(file)
-    entries = {"splits": splits} if splits else {}
-    if is_results:
-        _refuse({name for name, value in _FIXED.items() if options.get(name, value) != value}, "an .npz")
-    elif file:
-        _refuse(options.keys() & _RESULTS_OPTIONS, "a results file")
-        _refuse(
-            {"dictionary"} if dictionary and not annotations else set(), "a results file or --annotations"
-        )
-        if "task" not in options:
-            raise click.UsageError("an .npz does not show its task; say --task predcls, sgcls or sgdet")
+    entries = ({"splits": splits} if splits else {}) | ({} if file else options)
+    dataset = _read_annotations(annotations, entries) if annotations else None
+    common: dict[str, Any] = {
+        "dictionary": dictionary,
+        "drop_shared": drop_shared,
+        "allow_overlap": allow_overlap,
+    }
+    if file:
+        manifests = import_results(file, location, annotations=dataset, **common, **options)
     else:
-        if options.pop("split", "train") != "train":
-            raise click.UsageError("--annotations gives split train; for another, give a FILE of outputs")
-        _refuse(options.keys() - _DATA_OPTIONS, "a FILE of outputs")
-        entries |= options
-    # Read first, so that a flaw in it leaves the cache as it was.
-    dataset = read_annotations(annotations, **entries) if annotations else None
-
-    def report(split: str, manifest: object) -> None:
+        assert dataset is not None
+        manifests = {"train": import_annotations(dataset, location, **common)}
+    for split, manifest in manifests.items():
         say(f"{location}: {split} holds {manifest}")
 
-    if file and is_results:
-        for written in import_results(
-            file, location, dictionary=dictionary, dataset=dataset, **options
-        ).items():
-            report(*written)
-    elif file:
-        options |= {"feature_width": None} if full_features else {}
-        limits = MAX_CLASSES, MAX_PREDICATES
-        report(options["split"], import_outputs(file, location, largest_vocabulary=limits, **options))
-    if dataset:
-        report("train", import_annotations(dataset, location, dictionary=dictionary))
 
+def _read_annotations(path: Path, entries: dict[str, Any]) -> "Dataset":
+    """The readers of data sets advise the options of `sbg init`, which mean something else here."""
+    from sbg.importing import read_annotations
 
-def _refuse(names: set[str], purpose: str) -> None:
-    if names:
-        (flags,) = (each.opts for each in command.params if each.name == min(names))
-        raise click.UsageError(f"{flags[0]} is for {purpose}")
+    try:
+        return read_annotations(path, **entries)
+    except UserError as error:
+        if set(re.findall(r" (--[a-z-]+)", str(error))) <= {"--splits"}:
+            raise
+        raise UserError(
+            f"{error}. Give that option to `sbg init {path} --detector none`, and then import with "
+            "--annotations sbg.toml"
+        ) from None

@@ -77,6 +77,11 @@ def _check_model(_context: click.Context, _option: click.Parameter, name: str | 
 )
 @click.option("--class-aliases", type=FILE, help="For format vg: lines of NAME,ALIAS,ALIAS.")
 @click.option("--predicate-aliases", type=FILE, help="The same for predicates.")
+@click.option(
+    "--allow-overlap",
+    is_flag=True,
+    help="Insist that the images which seem to be in two splits differ. Every table then says so.",
+)
 @config_option
 @cache_option
 @click.option("--force", is_flag=True, help="Replace the settings file. Known images keep their splits.")

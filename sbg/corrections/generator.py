@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sbg.cache_schema import Header
-from sbg.cache_schema.checks import FITTED_SPLITS
+from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.part import Array
 from sbg.corrections.base import Correction
 from sbg.corrections.changes import ChangedPredicates

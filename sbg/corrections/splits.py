@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sbg.cache_schema import Cache, CacheError, Coverage, Header, Lineage, Part
-from sbg.cache_schema.checks import fit_lineage, is_copy_of
 from sbg.cache_schema.header import Manifest
 from sbg.cache_schema.part import Array
 from sbg.console import progress
+from sbg.corrections.lineage import fit_lineage
 from sbg.devices import pick_device
 from sbg.errors import CannotFitError, UserError
 from sbg.metrics.matching import match_by_index, pair_indices
@@ -162,5 +162,5 @@ def fitting_splits(cache: Cache | str | Path) -> tuple[Split, Split | None]:
     # One that is unfinished says so when it is read.
     has_val = "val" in cache.begun_splits()
     if "val" in cache.splits():
-        has_val = cache.manifest("val").relations > 0 and not is_copy_of(cache, "val", "test")
+        has_val = cache.manifest("val").relations > 0 and not cache.has_same_ground_truth("val", "test")
     return Split("train", cache.header, cache), Split("val", cache.header, cache) if has_val else None

@@ -1,10 +1,10 @@
 """What a file holds, told from the arrays of an h5 file or the keys of a JSON file."""
 
 import json
+import re
 from collections import defaultdict
 from contextlib import suppress
 from enum import Enum, auto
-from itertools import islice
 from pathlib import Path
 
 import h5py
@@ -15,8 +15,8 @@ from sbg.datasets.records import open_as_utf8
 SUFFIXES = (".json", ".h5", ".hdf5")
 # An object with more keys than this has one for each image.
 _MOST_TOP_LEVEL_KEYS = 1_000
-# This many keys and values hold some hundred images, which show how all of them are written.
-_SAMPLED_EVENTS = 50_000
+# This much text holds many images, which show how all of them are written.
+_SAMPLED_BYTES = 1 << 19
 _DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
@@ -66,8 +66,10 @@ def _of_json(path: Path) -> Contents:
 def _first_keys_by_depth(path: Path) -> dict[int, set[str]]:
     """The keys at the start of a file. Those of a top-level object are at depth 1, so a list has none."""
     keys, depth = defaultdict(set), 0
-    with open_as_utf8(path) as file, suppress(ijson.JSONError):
-        for event, value in islice(ijson.basic_parse(file), _SAMPLED_EVENTS):
+    with open_as_utf8(path) as file:
+        start = re.sub(rb"NaN|Infinity", b"0", file.read(_SAMPLED_BYTES))  # Only the keys matter here.
+    with suppress(ijson.JSONError):
+        for event, value in ijson.basic_parse(start):
             depth += _DEPTH_CHANGES.get(event, 0)
             if event == "map_key":
                 keys[depth].add(value)

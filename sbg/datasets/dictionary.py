@@ -27,3 +27,15 @@ def read_dictionary(path: Path | str) -> tuple[tuple[str, ...], tuple[str, ...]]
             "such as VG-SGG-dicts.json, GQA_200_ID_Info.json, categories_dict.json or a COCO-style file"
         )
     return classes.names, predicates.names
+
+
+def read_names_with_id_0(path: Path) -> dict[str, str]:
+    """The real `class` and the real `predicate` that have id 0 in a COCO-style dictionary, if any do."""
+    if not read_json(path, dict[str, Any]).keys() >= {"categories", "rel_categories"}:
+        return {}
+    vocabularies = coco.vocabularies(path, read_json(path, coco.Categories))
+    return {
+        kind: vocabulary.names[index]
+        for kind, vocabulary in zip(("class", "predicate"), vocabularies, strict=True)
+        if (index := vocabulary.indices.get("0"))
+    }

@@ -34,7 +34,8 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
-_THUMBNAIL_SIDE = 16
+_THUMBNAIL_SIDE, _DRAFT_SIDE = 16, 256
+_BLANK_RANGE = 5
 # What a whole file ends with. Pillow itself checks the length of a WebP file when it opens one.
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "WEBP": b""}
 _pillow_limit_lock = threading.RLock()
@@ -79,12 +80,15 @@ def with_image_suffix(name: str) -> str:
 
 
 def thumbnail(scene: Scene) -> NDArray[np.int16] | None:
-    """(16, 16, 3) the scene's image; None if that cannot be read, which `check_images` reports."""
+    """(16, 16, 3) the upright image. None if it is blank, or unreadable, which `check_images` reports."""
     try:
-        small = read_image(scene).resize((_THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+        with _opened(_image_path(scene)) as image:
+            image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))  # A JPEG is then decoded at a fraction of its size.
+            small = _upright(*_decode(image)).resize((_THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
     except UserError:
         return None
-    return np.asarray(small, dtype=np.int16)
+    pixels = np.asarray(small, dtype=np.int16)
+    return pixels if np.ptp(pixels, axis=(0, 1)).max() > _BLANK_RANGE else None
 
 
 def check_images(scenes: Iterable[Scene]) -> None:

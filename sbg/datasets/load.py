@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from sbg.datasets.building import Annotations
+from sbg.datasets.drawing import draw_missing_splits
 from sbg.datasets.formats import FORMATS, recognise, vg_json
-from sbg.datasets.identity import file_digest, identify, without_copies
+from sbg.datasets.image_files import ImageFiles
 from sbg.datasets.scene import SPLITS, Dataset, Scene, Splits
 from sbg.datasets.source import Source
-from sbg.datasets.splits import EarlierSplit, base_name, cut_missing_splits, read_split_file
+from sbg.datasets.splits import EarlierSplit, read_split_file
 from sbg.errors import UserError
+from sbg.overlap import find_copies, find_shared
 from sbg.settings import DataSettings, Exif
 
 
@@ -22,6 +24,7 @@ def load_dataset(
     *,
     keep_copies: bool = False,
     earlier: EarlierSplit | None = None,
+    draw: bool = True,
 ) -> Dataset:
     """Read a data set. No split is empty, no image is in two, and ids and file names are unique.
 
@@ -29,29 +32,35 @@ def load_dataset(
         keep_unrelated: keep the images without a relation, which a detector can learn from. It moves no
             other image.
         keep_copies: keep the copies of an image that lie in its own split, as a split file always does.
-        earlier: where splits must be cut, the images that it knows stay where they were.
+        earlier: where splits must be drawn, the images that it knows stay where they were.
+        draw: False gives only the splits that the data set has, under their own names.
     """
     source = _source(data)
-    annotations = _read(source)
+    annotations, files = _read(source), ImageFiles(data.image_digests)
     repairs = annotations.repairs.copy()
-    splits, unplaced = _given_splits(data, annotations, repairs)
+    splits, unplaced = _given_splits(data, annotations, files, repairs)
     origin = data.splits or data.path
     _require_relations(origin, splits)
-    if "test" not in splits and "val" in splits:
+    if draw and "test" not in splits and "val" in splits:
         splits["test"] = splits.pop("val")
         repairs["validation images of a data set without a test split: used as test"] += len(splits["test"])
 
-    splits = identify(splits)
+    splits = files.identify({split: splits[split] for split in SPLITS if split in splits})
     known = earlier.arrange(splits["train"]) if earlier and len(splits) < len(SPLITS) else {}
-    splits = without_copies(splits, repairs, within_splits=not (data.splits or keep_copies))
+    if not data.allow_overlap:
+        splits = _without_shared_images(splits, repairs)
     if "val" in splits and not any(len(scene.relations) for scene in splits["val"]):
         del splits["val"]  # It was a copy of test.
-    seeded = tuple(split for split in SPLITS if split not in splits)
-    if seeded:  # A cut could part two copies.
-        splits = without_copies(splits, repairs, within_splits=True)
-    _require_relations(origin, splits, " that is not a duplicate of one in val or test")
-    splits = cut_missing_splits(origin, splits, known)
-    _require_relations(origin, splits)
+    seeded = tuple(split for split in SPLITS if draw and split not in splits)
+    if (seeded or not (data.splits or keep_copies)) and not data.allow_overlap:
+        splits = _without_copies(splits, repairs)
+    _require_relations(origin, splits, is_without_duplicates=True)
+    if seeded:
+        splits = draw_missing_splits(origin, splits, known, repairs)
+        # Later commands read these splits from a file, and must find nothing more to leave out.
+        if not data.allow_overlap:
+            splits = _without_shared_images(files.identify(splits), repairs)
+        _require_relations(origin, splits, is_without_duplicates=True)
 
     splits = _with_unique_ids(splits)
     has_image_files = source.found_an_image or data.images is not None
@@ -60,17 +69,46 @@ def load_dataset(
         related = [scene for scene in scenes if len(scene.relations)]
         repairs["images without a relation: used only by train-detector"] += len(scenes) - len(related)
         splits[split] = _tidied(scenes if keep_unrelated else related, has_image_files, exif, repairs)
-    files = tuple(dict.fromkeys([*source.files, *([data.splits] if data.splits else [])]))
     return Dataset(
         annotations.classes,
         annotations.predicates,
         splits,
         +repairs,
         seeded,
-        files,
+        tuple(dict.fromkeys([*source.files, *([data.splits] if data.splits else [])])),
         unplaced,
         source.measured_sizes,
+        files.record(),
     )
+
+
+def _without_shared_images(splits: Splits, repairs: Counter[str]) -> Splits:
+    """Each image in the last of its splits only, so that test never changes."""
+    kept: Splits = {}
+    for split in (split for split in reversed(SPLITS) if split in splits):
+        later = [[scene.annotated_image() for scene in scenes] for scenes in kept.values()]
+        shared = find_shared([scene.annotated_image() for scene in splits[split]], later)
+        kept[split] = _leave_out(split, splits[split], [splits[split][row] for row in shared], repairs)
+    return dict(reversed(kept.items()))
+
+
+def _without_copies(splits: Splits, repairs: Counter[str]) -> Splits:
+    """Train and val with each of their images only once."""
+    splits = dict(splits)
+    for split in splits.keys() - {"test"}:
+        # Of two copies, one that has relations stays.
+        scenes = sorted(splits[split], key=lambda scene: not len(scene.relations))
+        copies = find_copies([scene.annotated_image() for scene in scenes])
+        splits[split] = _leave_out(split, splits[split], [scenes[row] for row in copies], repairs)
+    return splits
+
+
+def _leave_out(
+    split: str, scenes: list[Scene], duplicates: list[Scene], repairs: Counter[str]
+) -> list[Scene]:
+    repairs[f"duplicates of another image: left out of {split}"] += len(duplicates)
+    left_out = set(map(id, duplicates))
+    return [scene for scene in scenes if id(scene) not in left_out]
 
 
 def _read(source: Source) -> Annotations:
@@ -84,13 +122,20 @@ def _read(source: Source) -> Annotations:
     return FORMATS[name].read(source)
 
 
-def _require_relations(origin: Path, splits: Splits, condition: str = "") -> None:
+def _require_relations(origin: Path, splits: Splits, is_without_duplicates: bool = False) -> None:
     for split, scenes in splits.items():
-        if not any(len(scene.relations) for scene in scenes):
+        if any(len(scene.relations) for scene in scenes):
+            continue
+        if is_without_duplicates:
             raise UserError(
-                f"{origin}: the {split} split is empty (it has no image with a relation{condition}); "
-                "give it annotated images"
+                f"{origin}: the {split} split is empty, because each of its images with a relation is a "
+                "duplicate of one in val or test; give it other images, or insist that they differ with "
+                "`sbg init --allow-overlap`"
             )
+        raise UserError(
+            f"{origin}: the {split} split is empty (it has no image with a relation); give it annotated "
+            "images"
+        )
 
 
 def _source(data: DataSettings) -> Source:
@@ -105,12 +150,14 @@ def _source(data: DataSettings) -> Source:
     return Source(data)
 
 
-def _given_splits(data: DataSettings, annotations: Annotations, repairs: Counter[str]) -> tuple[Splits, int]:
+def _given_splits(
+    data: DataSettings, annotations: Annotations, files: ImageFiles, repairs: Counter[str]
+) -> tuple[Splits, int]:
     """The split file's splits, or else the data set's own; and how many related images that file leaves out.
 
     `train` is among them.
     """
-    splits = _listed_once(data.path, annotations.splits, repairs)
+    splits = _listed_once(data.path, annotations.splits, files, repairs)
     scenes = [scene for split in SPLITS for scene in splits.get(split, [])]
     if data.splits:
         splits = read_split_file(data.splits, scenes + annotations.withheld)
@@ -127,41 +174,31 @@ def _given_splits(data: DataSettings, annotations: Annotations, repairs: Counter
     return splits, sum(len(scene.relations) > 0 for scene in scenes if id(scene) not in placed)
 
 
-def _listed_once(path: Path, splits: Splits, repairs: Counter[str]) -> Splits:
+def _listed_once(path: Path, splits: Splits, files: ImageFiles, repairs: Counter[str]) -> Splits:
     """Give each file name to one image: of two entries with one name and equal boxes, that of the last split.
 
-    Folders for train and test often number their images alike, so equal names mean one image only if the
+    The files for train and test often number their images alike, so equal names mean one image only if the
     pixels do not differ.
     """
     kept: Splits = {}
-    seen: dict[tuple[str, bytes], Scene] = {}
-    names: dict[str, Scene] = {}
+    by_name: dict[str, Scene] = {}
     for split in (split for split in reversed(SPLITS) if split in splits):
         kept[split] = []
         for scene in splits[split]:
-            by_base_name = len(scene.boxes) and (split != "test" or scene.file_name in names)
-            keys = [(name, scene.boxes.tobytes()) for name in (scene.file_name, base_name(scene))]
-            if (twin := seen.get(keys[bool(by_base_name)])) and not _have_other_pixels(scene, twin):
-                repairs["images listed twice: kept once, in test before val before train"] += 1
-                continue
-            if scene.file_name in names and _have_other_pixels(scene, names[scene.file_name]):
+            if scene.file_name in by_name and files.differ(scene, by_name[scene.file_name]):
                 scene = replace(scene, file_name=f"{split}/{scene.file_name}")
-            if scene.file_name in names:
+            if (namesake := by_name.setdefault(scene.file_name, scene)) is scene:
+                kept[split].append(scene)
+            elif np.array_equal(scene.boxes, namesake.boxes):
+                repairs["images listed twice: kept once, in test before val before train"] += 1
+            else:
                 raise UserError(
                     f"{path}: image {scene.file_name!r} is listed twice with different boxes; "
                     "merge the two entries, or rename one image"
                 )
-            seen.update(dict.fromkeys(keys, scene))
-            names[scene.file_name] = scene
-            kept[split].append(scene)
         if splits[split] and not kept[split]:
             del kept[split]
     return kept
-
-
-def _have_other_pixels(first: Scene, second: Scene) -> bool:
-    digests = {file_digest(first.image_path), file_digest(second.image_path)}
-    return len(digests - {0}) == 2
 
 
 def _with_unique_ids(splits: Splits) -> Splits:

@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -81,20 +81,25 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, schema: Any) -> Any:
     """The contents of `path` as `schema`, any type that pydantic validates. Unknown keys are ignored."""
     text = read_text(path)
-    with _parsing(path):
+    try:
         contents = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: cut short or not JSON ({error}); fix it or copy it again") from None
     del text
     return _validated(path, TypeAdapter(schema), contents)
 
 
 def read_records(path: Path, schema: Any) -> Iterator[Any]:
     """The entries of a JSON list as `schema`, one at a time: parsed whole, it takes many times its size."""
-    adapter, position = TypeAdapter(schema), None
-    with open_as_utf8(path) as file, _parsing(path):
-        for position, entry in enumerate(ijson.items(file, "item", use_float=True)):
-            yield _validated(path, adapter, entry, position)
-    if position is None:
-        read_json(path, list[schema])  # Refuses a file that holds no list.
+    adapter, count = TypeAdapter(schema), 0
+    with open_as_utf8(path) as file, suppress(ijson.JSONError, UnicodeError):
+        for entry in ijson.items(file, "item", use_float=True):
+            yield _validated(path, adapter, entry, count)
+            count += 1
+        if count:
+            return
+    # Python's own parser says where a file breaks, and reads the NaN that Python writes and ijson refuses.
+    yield from read_json(path, list[schema])[count:]
 
 
 @contextmanager
@@ -103,17 +108,6 @@ def open_as_utf8(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         recoder = codecs.EncodedFile(file, "utf-8", json.detect_encoding(file.peek(4)[:4]))
         yield SimpleNamespace(read=recoder.read)  # ijson prefers `readinto`, which would not recode.
-
-
-@contextmanager
-def _parsing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (ValueError, RecursionError, ijson.JSONError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{path}: cut short or not JSON ({cause}); fix it or copy it again") from None
 
 
 def _validated(path: Path, adapter: TypeAdapter, contents: Any, *within: int) -> Any:

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sbg.cache_schema.images import ImageDigests, annotation_digest, as_digests
+from sbg.cache_schema.images import AnnotatedImage, ImageDigests, digests_of
 from sbg.settings import Exif, Size
 
 BACKGROUND = "__background__"
@@ -33,7 +33,7 @@ class Scene:
         exif: whether the boxes refer to the image's stored pixels or to its upright form; None if only
             the size can tell.
         file_digest: of the image's file; 0 if there is none.
-        pixel_digest: equal for scenes that show one image, even if it was saved again.
+        pixel_digest: equal for scenes that show one image, even if it was saved again or resized.
     """
 
     image_id: str
@@ -49,17 +49,21 @@ class Scene:
     file_digest: int = 0
     pixel_digest: int = 0
 
-    @cached_property
+    @property
     def annotation_digest(self) -> int:
-        size = self.width, self.height
-        return annotation_digest(
-            size, self.boxes.clip(0, np.array(size * 2) - 1), self.labels, self.relations
-        )
+        return self._clamped.digest
 
-    def record_fields(self) -> dict[str, Any]:
-        """What `sbg.cache_schema.make_record` needs to know of this image."""
-        names = {"image_id": self.image_id, "file_name": self.file_name, "size": (self.width, self.height)}
-        return names | {"gt_boxes": self.boxes, "gt_labels": self.labels, "gt_relations": self.relations}
+    def annotated_image(self, with_pixels: bool = True) -> AnnotatedImage:
+        """The image as a cache holds it."""
+        image = replace(self._clamped, pixel_digest=self.pixel_digest if with_pixels else 0)
+        image.digest = self.annotation_digest
+        return image
+
+    @cached_property
+    def _clamped(self) -> AnnotatedImage:
+        size = self.width, self.height
+        boxes = np.minimum(np.maximum(self.boxes, 0), np.array(size * 2, np.float32) - 1)
+        return AnnotatedImage(size, boxes, self.labels, self.relations, self.image_id, self.file_name)
 
     @property
     def visible_rows(self) -> NDArray[np.int64]:
@@ -80,6 +84,7 @@ class Dataset:
         files: those that were read.
         unplaced: how many images with a relation the split file does not name.
         measured_sizes: where the images were measured, the sizes of those that are listed with another.
+        image_record: the text that `sbg init` saves of the image files, if there are any.
     """
 
     classes: tuple[str, ...]
@@ -90,6 +95,7 @@ class Dataset:
     files: tuple[Path, ...] = ()
     unplaced: int = 0
     measured_sizes: dict[str, Size] | None = None
+    image_record: str | None = None
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(scenes):,} {split}" for split, scenes in self.splits.items())
@@ -105,7 +111,7 @@ class Dataset:
 
 
 def image_digests(scenes: Iterable[Scene]) -> ImageDigests:
-    return as_digests((scene.annotation_digest, scene.pixel_digest) for scene in scenes)
+    return digests_of(scene.annotated_image() for scene in scenes)
 
 
 def fingerprint(scenes: Iterable[Scene]) -> str:

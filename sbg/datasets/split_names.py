@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 _SPLIT_OF_WORD = {
@@ -29,6 +30,7 @@ def splits_in(name: str, neighbours: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(_named_splits(name)[shared:]))
 
 
+@lru_cache(maxsize=1024)
 def _named_splits(name: str) -> list[str]:
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub("(?i)test[-_]dev", "test", name))
     return [_SPLIT_OF_WORD[word] for word in map(str.lower, words) if word in _SPLIT_OF_WORD]

@@ -166,7 +166,7 @@ def show(grid: Grid, notes: Sequence[str]) -> None:
 def show_results(results: Results, out: Path, with_groups: bool = False) -> None:
     """Print what `sbg eval` found, and where it wrote it."""
     say(results.title)
-    show(summary_grid(results), results.notes)
+    show(summary_grid(results), [*results.warnings, *results.notes])
     if results.open_images_keys:
         show(open_images_grid(results), [])
     if with_groups:

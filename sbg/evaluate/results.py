@@ -62,6 +62,7 @@ class Results:
         notes: what a reader of the tables should be told.
         test_set: a digest of the scored images and their annotations, in any order.
         lineage: the settings of every row, and the cache that was scored. Version 1 has neither of these.
+        warnings: why the figures may be wrong. Every table carries them, in every format.
     """
 
     model: str
@@ -74,12 +75,14 @@ class Results:
     scores: Sequence[Scores]
     test_set: str | None = None
     lineage: Lineage | None = None
+    warnings: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        return f"{self.title}\n{self._shown().to_string(float_format='{:.1f}'.format)}"
+        return "\n".join([self.title, self._shown().to_string(float_format="{:.1f}".format), *self.warnings])
 
     def _repr_html_(self) -> str:
-        return f"<p>{html.escape(self.title)}</p>{self._shown().to_html(float_format='{:.1f}'.format)}"
+        title, *warnings = (f"<p>{html.escape(line)}</p>" for line in (self.title, *self.warnings))
+        return "".join([title, self._shown().to_html(float_format="{:.1f}".format), *warnings])
 
     def _shown(self) -> pd.DataFrame:
         return self.summary().drop(columns=["model", "task", "split"]).set_index("method").rename_axis(None)
@@ -252,6 +255,8 @@ class Results:
         }
         # Arrays, which a reader of this version that does not know them passes over.
         arrays["predicate_groups"] = np.bytes_(json.dumps(self.ground_truth.predicate_groups))
+        if warnings := facts.pop("warnings"):
+            arrays["warnings"] = np.bytes_(json.dumps(warnings))
         for index, scores in enumerate(self.scores):
             if scores.predictions is not None:
                 arrays[f"predictions_{index}"] = scores.predictions
@@ -277,6 +282,7 @@ class Results:
             facts = json.loads(arrays["facts"].item())
             version = facts.pop("version")
             groups = json.loads(arrays["predicate_groups"].item()) if "predicate_groups" in arrays else None
+            facts["warnings"] = json.loads(arrays["warnings"].item()) if "warnings" in arrays else []
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError):
             raise UserError(f"{path}: damaged or not written by sbg; run `sbg eval` again") from None
         if version > TALLIES_VERSION:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from sbg.cache_schema import Cache, Coverage, Header, Lineage, Part
 from sbg.cache_schema.bundle import digest
-from sbg.cache_schema.checks import FITTED_SPLITS, fit_lineage, replaced_split, require_unseen
+from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.part import Array
 from sbg.console import progress
 from sbg.corrections import (
@@ -27,6 +27,7 @@ from sbg.corrections import (
     fitting_splits,
 )
 from sbg.corrections.base import check_name
+from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.groups import read_groups
@@ -46,6 +47,7 @@ from sbg.files import replacing_together
 from sbg.metrics.open_images import is_open_images
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, score_rankings, with_exact_k
+from sbg.overlap.splits import require_unseen
 
 _REPORT_FILES = ("report.html", "tradeoff.svg", "per_predicate.svg", "training.svg")
 
@@ -94,7 +96,10 @@ def evaluate(
             "truth, so it has no wmAP; score a split that holds all pairs"
         )
     wmap = is_open_images(header.predicates) if wmap is None else wmap
-    _check_request(cache, split, given, folder)
+    _check_request(cache, split, given)
+    warnings = _check_lineage(cache, split, given)
+    if folder is not None:
+        _check_folder(folder, split)
     predicate_groups = read_groups(groups, header.predicates[1:]) if groups else None
     # Read now, because a file may be edited while its class is fitted.
     sources = {id(each): source_of(each, folder or Path()) for each in given}
@@ -139,6 +144,7 @@ def evaluate(
         scores=scores,
         test_set=digest(np.sort(cache.images(split)[:, 0]).tolist()),
         lineage=lineage.model_copy(update={"settings": lineage.settings | {"rows": records}}),
+        warnings=warnings,
     ).with_groups(predicate_groups)
     if folder:
         # Figures and joined tables of an earlier run must not sit beside this run's tables.
@@ -179,8 +185,8 @@ def score_parts(
     return score_rankings(header, parts, jobs, seen_triplets, device)
 
 
-def _check_request(cache: Cache, split: str, corrections: Sequence[Correction], out: Path | None) -> None:
-    """All that can be refused before the long work."""
+def _check_request(cache: Cache, split: str, corrections: Sequence[Correction]) -> None:
+    """Refuse a split or a correction that cannot be scored, before the long work."""
     manifest = cache.manifest(split)
     if not manifest.has_logits:
         raise UserError(f"{cache.location}: {NO_LOGITS}, so it cannot be scored; score val or test")
@@ -196,9 +202,6 @@ def _check_request(cache: Cache, split: str, corrections: Sequence[Correction], 
             raise UserError(
                 f"{cache.location}: split {split!r} lacks {missing[0]}, which {each.method} reads; add it"
             )
-    _check_lineage(cache, split, corrections)
-    if out is not None:
-        _check_folder(out, split)
 
 
 def _fit(
@@ -246,9 +249,10 @@ def _split_digests(cache: Cache, split: str) -> dict[str, str]:
     return {f"{name} split": cache.manifest(name).digest for name in used}
 
 
-def _check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) -> None:
+def _check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) -> list[str]:
+    """Refuse an overlap or a stale correction. Returns the warnings of the checks that the user overruled."""
     fitted = {f"{each.method} with seed {each.seed}": each.lineage for each in corrections if each.lineage}
-    require_unseen(cache, split, fitted)
+    warnings = require_unseen(cache, split, fitted)
     for name, lineage in fitted.items():
         # A cache without those splits is merely another one, to which a correction may be applied.
         if (replaced := replaced_split(cache, lineage)) in cache.splits():
@@ -256,6 +260,7 @@ def _check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) 
                 f"{cache.location}: {name} is out of date: it was trained on another {replaced} split; "
                 "run `sbg train-bgan`, or its `fit`, again"
             )
+    return warnings
 
 
 def _check_folder(out: Path, split: str) -> None:
@@ -340,7 +345,7 @@ def _write_tables(results: Results, out: Path, command: str | None) -> None:
     if results.group_keys:
         tables["groups.csv"] = results.groups()
     for name, table in tables.items():
-        write_csv(table, out / name)
+        write_csv(table, out / name, results.warnings)
     results.save(out)
     assert results.lineage is not None
     settings, device = dict(results.lineage.settings), pick_device()

@@ -18,7 +18,7 @@ from sbg.evaluate.groups import read_groups
 from sbg.evaluate.latex import ARTICLE_WIDTH, typeset
 from sbg.evaluate.results import Method, Results, compared_keys, difference_table, seed_spread
 from sbg.evaluate.selection import Selection
-from sbg.evaluate.text import write_csv, write_text
+from sbg.evaluate.text import latex, markdown, write_csv, write_text
 from sbg.evaluate.values import Column, Value, ValueTable
 from sbg.files import replacing_together
 from sbg.metrics.intervals import Resampling
@@ -49,6 +49,7 @@ class Joined:
         markdown, latex: the table for a paper.
         differences: paired differences between all rows of a task that share their ground truth.
         folders: where the results came from.
+        warnings: those of the results, each after its model's name. They are the first of the `notes` too.
     """
 
     grid: Grid
@@ -58,6 +59,7 @@ class Joined:
     differences: pd.DataFrame
     notes: list[str]
     folders: list[Path]
+    warnings: list[str]
 
     def write(self, out: Path) -> None:
         sources = {
@@ -65,10 +67,10 @@ class Joined:
             "notes": self.notes,
         }
         with replacing_together(out, _FILES) as scratch:
-            write_csv(self.frame, scratch / "table.csv")
+            write_csv(self.frame, scratch / "table.csv", self.warnings)
             write_text(self.markdown, scratch / "table.md")
             write_text(self.latex, scratch / "table.tex")
-            write_csv(self.differences, scratch / "table_differences.csv")
+            write_csv(self.differences, scratch / "table_differences.csv", self.warnings)
             write_text(json.dumps(sources, indent=1) + "\n", scratch / _SOURCES_FILE)
 
 
@@ -131,11 +133,18 @@ def join_results(
         notes.append("Brackets hold 95% intervals over images; table_differences.csv has the paired ones.")
     if selection.spread:
         notes.append("± is the standard deviation over seeds, for the rows that have several.")
-    latex = typeset(table, width)
-    if not latex.fits_page:
+    typeset_table = typeset(table, width)
+    if not typeset_table.fits_page:
         notes.append("table.tex may be taller than a page; put it outside a float, or choose fewer rows.")
     differences = _differences(shown, rows, keys, notes)
-    return Joined(table.grid(), frame, table.markdown(), latex.text, differences, notes, list(loaded))
+    warnings = [f"{each.model}, {each.task}: {line}" for each in shown.values() for line in each.warnings]
+    as_markdown = table.markdown() + "".join(f"\n{markdown(line)}\n" for line in warnings)
+    as_latex = typeset_table.text + "".join(
+        rf"\noindent{{\footnotesize {latex(line)}\par}}" + "\n" for line in warnings
+    )
+    return Joined(
+        table.grid(), frame, as_markdown, as_latex, differences, [*warnings, *notes], list(loaded), warnings
+    )
 
 
 def _told_apart(

@@ -52,9 +52,12 @@ def write_text(text: str, path: Path) -> None:
         scratch.write_bytes(text.encode())
 
 
-def write_csv(frame: pd.DataFrame, path: Path) -> None:
-    """Write four decimals, with an apostrophe before text that a spreadsheet would not leave alone."""
-    frame = frame.copy()
+def write_csv(frame: pd.DataFrame, path: Path, warnings: Sequence[str] = ()) -> None:
+    """Write four decimals, with an apostrophe before text that a spreadsheet would not leave alone.
+
+    Any `warnings` go into a last column of every row, so that no copy of a row is without them.
+    """
+    frame = frame.assign(warning=" ".join(warnings)) if warnings else frame.copy()
     for column in frame.select_dtypes(exclude=["number", "bool"]):
         frame[column] = frame[column].map(_spreadsheet_text)
     text = frame.to_csv(index=False, float_format="{:z.4f}".format, lineterminator="\n")

@@ -138,7 +138,7 @@ class Recorder:
                 arrays["image_features"] = self._project(model.image_feature(image, maps, source))
         return make_record(
             self._header,
-            **scene.record_fields(),
+            **scene.annotated_image().record_fields(),
             boxes=objects.boxes,
             labels=objects.labels,
             scores=objects.scores,

@@ -10,6 +10,7 @@ from sbg.cache_schema import (
     Cache,
     FrequencyTable,
     Header,
+    Lineage,
     Manifest,
     Part,
     Projection,
@@ -29,6 +30,7 @@ from sbg.models import SceneGraphModel, load_model
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.project import Project, require_current
 from sbg.project.check import outdated_cache, refusal
+from sbg.project.legacy import has_sampled_digests
 from sbg.project.records import cache_lineage, read_cache_lineage, split_lineage
 from sbg.settings import Settings
 
@@ -82,7 +84,7 @@ def extract(
                     header,
                     settings.extract,
                     part_images,
-                    split_lineage(project, name, reads_pixels),
+                    _as_recorded(project, name, split_lineage(project, name, reads_pixels)),
                 )
                 for name in names
             ]
@@ -143,6 +145,15 @@ def _as_begun(header: Header, cache: Cache | None) -> Header:
     data = {"data": begun.fingerprints.get("data", "")} if begun.format_version == 1 else {}
     settled = {"precision": begun.precision, "format_version": begun.format_version}
     return header.model_copy(update=settled | {"fingerprints": header.fingerprints | data})
+
+
+def _as_recorded(project: Project, split: str, lineage: Lineage) -> Lineage:
+    """The lineage that an earlier release stored for `split`, if nothing has changed; else `lineage`."""
+    cache = project.cache
+    recorded = cache.manifest(split).lineage if cache and split in cache.splits() else None
+    if recorded is None or recorded.settings != lineage.settings or not has_sampled_digests(recorded):
+        return lineage
+    return lineage if any(recorded.changed_inputs(project.digest)) else recorded
 
 
 def _in_the_way(project: Project, cache: Cache, plans: list[SplitPlan], force: bool) -> set[str | None]:

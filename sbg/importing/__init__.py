@@ -1,7 +1,11 @@
-"""A cache from a fork's results files and a data set's annotations. docs/import-results.md is the guide."""
+"""The one way into a cache for what sbg did not extract itself. docs/import-results.md is the guide.
 
-from sbg.importing.annotations import import_annotations, read_annotations
-from sbg.importing.results import import_results
-from sbg.importing.torch_file import is_torch_file
+`npz`, `results_files` and `annotations` are readers. `CacheWriter` converts and checks a model's outputs,
+`plan` decides what an import changes, and `commit` makes that change.
+"""
 
-__all__ = ["import_annotations", "import_results", "is_torch_file", "read_annotations"]
+from sbg.importing.annotations import read_annotations
+from sbg.importing.files import import_annotations, import_results
+from sbg.importing.writer import CacheWriter
+
+__all__ = ["CacheWriter", "import_annotations", "import_results", "read_annotations"]

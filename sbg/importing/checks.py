@@ -1,13 +1,20 @@
 """The checks that compare a model's objects and pairs with the ground truth, over a whole split."""
 
+import math
 from collections import Counter
 
 import numpy as np
 
 from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.header import Header
-from sbg.cache_schema.part import CacheArrays
+from sbg.cache_schema.part import Array, CacheArrays
 from sbg.conventions import FEWEST_TO_JUDGE, is_clearly_more, is_common
+
+# A model that finds less than this share of the objects or of the predicates "hardly ever" finds one.
+_HARDLY_EVER = 0.05
+_FEWEST_OBJECTS = 40
+# Boxes whose centres lie this much nearer to the origin, or further from it, belong to a resized image.
+_RESIZED = 1.25
 
 
 class LabelCheck:
@@ -80,3 +87,61 @@ class CoverageCheck:
                 f"{self._annotated - self._annotated_missing:,} of the {self._annotated:,} annotated ones"
             )
         return None
+
+
+class LowScoreCheck:
+    """Judges whether the outputs hardly ever meet their ground truth, whatever the mistake behind that is."""
+
+    def __init__(self, header: Header) -> None:
+        self._first_column = int(header.has_background)
+        self._objects = self._found = self._hits = 0
+        self._label_counts = np.zeros(len(header.predicates), np.int64)
+        self._centres = np.zeros((2, 2))
+
+    def add_objects(self, image: CacheArrays) -> None:
+        """Count the related boxes of the ground truth, and those that an object of their class lies on."""
+        related = np.unique(image.gt_relations[:, :2])
+        boxes, labels = image.gt_boxes[related], image.gt_labels[related]
+        overlaps = inclusive_iou(boxes[:, None], image.object_boxes[None]) >= MATCH_IOU
+        self._objects += len(related)
+        self._found += int((overlaps & (labels[:, None] == image.object_labels)).any(axis=1).sum())
+        if len(related) and len(image.object_boxes):
+            centres = [each.reshape(-1, 2).mean(axis=0) for each in (image.object_boxes, image.gt_boxes)]
+            self._centres += np.array(centres) / image.image_sizes[0]
+
+    def add_predicates(self, logits: Array, labels: Array) -> None:
+        """Count the annotated rows of (pairs, columns) logits, and those whose best predicate is right."""
+        rows, labels = logits[labels > 0, self._first_column :], labels[labels > 0]
+        has_best = rows.max(axis=1) > rows.min(axis=1)
+        self._hits += int((rows.argmax(axis=1) + 1 == labels)[has_best].sum())
+        self._label_counts += np.bincount(labels[has_best], minlength=len(self._label_counts))
+
+    def evidence(self) -> str | None:
+        """What shows that the outputs miss their ground truth; None if nothing does."""
+        return self._missed_objects() or self._missed_predicates()
+
+    def _missed_objects(self) -> str | None:
+        if self._objects < _FEWEST_OBJECTS or self._found >= self._objects / 2:
+            return None
+        missed = f"the model finds only {self._found:,} of the {self._objects:,} objects of the ground truth"
+        ratios = self._centres[0] / self._centres[1].clip(min=1e-9)
+        if self._centres.all() and ((ratios > _RESIZED).all() or (ratios < 1 / _RESIZED).all()):
+            return (
+                f"{missed}, and its boxes seem to belong to images that were resized by {ratios.mean():.2f}"
+            )
+        return missed if self._found < _HARDLY_EVER * self._objects else None
+
+    def _missed_predicates(self) -> str | None:
+        if not (pairs := int(self._label_counts.sum())):
+            return None
+        # Chance is a guess that follows the frequencies. An even guess is worse, and is all that some models
+        # do.
+        by_frequency = float(((self._label_counts / pairs) ** 2).sum())
+        least = max(0.5 / (len(self._label_counts) - 1), min(by_frequency / 4, _HARDLY_EVER))
+        expected = by_frequency * pairs
+        if self._hits >= least * pairs or expected - self._hits <= 3 * math.sqrt(expected):
+            return None
+        return (
+            f"the model's best predicate is right for only {self._hits:,} of {pairs:,} annotated pairs, "
+            f"where chance would give about {expected:,.0f}"
+        )

@@ -1,22 +1,21 @@
-"""`sbg import`: a split from one `.npz` file of any model's outputs."""
+"""The reader of one `.npz` file of any model's outputs."""
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sbg.cache_schema.bundle import digest
-from sbg.cache_schema.cache import Cache
-from sbg.cache_schema.header import Manifest, ScoreKind, Task
+from sbg.cache_schema.header import BACKGROUND
 from sbg.cache_schema.part import Array
-from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
-from sbg.cache_schema.weights import digest_tensors
 from sbg.conventions import strip_background
+from sbg.datasets import read_dictionary
 from sbg.errors import CacheError
-from sbg.importing.writer import CacheWriter
+from sbg.importing.numbering import Names, Vocabulary, numbered
+from sbg.importing.outputs import Outputs, check_vocabulary_size
+from sbg.importing.validation import require_declared_background
 
 # For each array of the file: the argument of `CacheWriter.add` that it fills, and its offsets.
 _RAGGED = {
@@ -43,57 +42,25 @@ _REQUIRED = (
 _OPTIONAL = ("image_ids", "file_names", "class_names", "predicate_names", "train_triplets")
 
 
-def import_outputs(
-    file: str | Path,
-    cache: str | Path,
-    *,
-    split: str,
-    task: Task,
-    name: str | None = None,
-    score_kind: ScoreKind | None = None,
-    feature_width: int | None = COMPACT_FEATURE_WIDTH,
-    largest_vocabulary: tuple[int, int] | None = None,
-    **conventions: Any,
-) -> Manifest:
-    """Write the arrays of `file`, which docs/own-model.md lists, as one split of `cache`.
-
-    A name, vocabulary or score kind that is not given is that of the cache, if it exists already.
-    `largest_vocabulary` bounds the numbers of classes and predicates. `conventions` are `CacheWriter`'s.
-    """
-    arrays = _load(Path(file))
-    existing = Cache.find(cache)
-    known = existing.header if existing else None
-    source, writer = digest_tensors(sorted(arrays.items())), None
-    try:
-        _check_layout(arrays)
-        counts = int(arrays["num_object_classes"].item()), int(arrays["num_predicates"].item())
-        for count, limit, what in zip(
-            counts, largest_vocabulary or counts, ("classes", "predicates"), strict=True
-        ):
-            if not 1 <= count <= limit:
-                raise CacheError(f"{count} {what} are outside the supported 1 to {limit}")
-        predicates = _names(arrays, "predicate_names", counts[1], known.predicates if known else ())
-        writer = CacheWriter(
-            cache,
-            split=split,
-            task=task,
-            classes=_names(arrays, "class_names", counts[0], known.classes if known else ()),
-            predicates=predicates,
-            model=name or (known.model if known else "model"),
-            score_kind=score_kind or (known.score_kind if known else "softmax"),
-            has_background=arrays["rel_logits"].shape[-1] != len(strip_background(predicates)[0]),
-            feature_width=feature_width,
-            seen_triplets=arrays.get("train_triplets"),
-            source=digest([source, conventions]) if conventions else source,
-            **conventions,
-        )
-        for image in _images(arrays):
-            writer.add(**image)
-        return writer.close()
-    except CacheError as error:
-        if writer:
-            writer.discard()
-        raise CacheError(f"{file}: {error}") from None
+def read_npz(path: Path, dictionary: Path | None, options: dict[str, Any]) -> Outputs:
+    """Read the arrays that docs/own-model.md lists. `options` are the user's, for `CacheWriter`."""
+    if "task" not in options:
+        raise CacheError("an .npz does not show its task; say --task predcls, sgcls or sgdet")
+    arrays = _load(path)
+    _check_layout(arrays)
+    counts = int(arrays["num_object_classes"].item()), int(arrays["num_predicates"].item())
+    check_vocabulary_size(*counts)
+    classes, _ = _names(arrays, "class_names", counts[0])
+    predicates, background = _names(arrays, "predicate_names", counts[1])
+    names = Vocabulary(classes, predicates)
+    if dictionary:
+        names = Vocabulary(*read_dictionary(dictionary)).merged(names, (str(dictionary), "the file"))
+    has_background = arrays["rel_logits"].shape[-1] != len(predicates) - 1
+    if has_background:
+        require_declared_background(background, options.get("background"))
+    triplets = arrays["train_triplets"].tolist() if "train_triplets" in arrays else None
+    settled = names._asdict() | {"has_background": has_background, "seen_triplets": triplets}
+    return Outputs(len(arrays["image_sizes"]), partial(_image, arrays), options | settled)
 
 
 def _load(file: Path) -> dict[str, Array]:
@@ -103,7 +70,7 @@ def _load(file: Path) -> dict[str, Array]:
             return {name: archive[name] for name in archive.files if name in wanted}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise CacheError(
-            f"{file}: not a whole .npz of plain arrays ({error}); save it with numpy.savez"
+            f"it is not a whole .npz of plain arrays ({error}); save it with numpy.savez"
         ) from None
 
 
@@ -130,33 +97,33 @@ def _check_layout(arrays: dict[str, Array]) -> None:
             )
 
 
-def _names(arrays: dict[str, Array], key: str, count: int, known: tuple[str, ...]) -> list[str]:
+def _names(arrays: dict[str, Array], key: str, count: int) -> tuple[Names, str | None]:
+    """The names with the background first, and where the file lists the background, if it does."""
     if key not in arrays:
-        return list(known[1:]) if len(known) == count + 1 else [str(number) for number in range(1, count + 1)]
+        return numbered(count), None
     if arrays[key].shape not in ((count,), (count + 1,)):
         raise CacheError(f"{key} must hold {count} names, or {count + 1} with the background")
     names = [_text(name) for name in arrays[key]]
-    if len(names) == count:
-        return names
-    if strip_background(names)[1] != "last":
-        return names[1:]
-    # The writer asks where the column of a last background is.
-    return names if key == "predicate_names" else names[:-1]
+    real, place = strip_background(names, in_use=range(count) if len(names) == count else ())
+    if len(real) > count:
+        real, place = names[1:], "first"
+    elif len(names) == count and place == "last" and key == "class_names":
+        real, place = names, None  # A last class of that name shifts no other, and may be a real one.
+    return (BACKGROUND, *real), place
 
 
 def _text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _images(arrays: dict[str, Array]) -> Iterator[dict[str, Any]]:
-    for row, size in enumerate(arrays["image_sizes"]):
-        image = {
-            argument: arrays[name][arrays[offsets][row] : arrays[offsets][row + 1]]
-            for name, (argument, offsets) in _RAGGED.items()
-            if name in arrays
-        }
-        yield image | {
-            "size": size,
-            "image_id": _text(arrays["image_ids"][row]) if "image_ids" in arrays else row,
-            "file_name": _text(arrays["file_names"][row]) if "file_names" in arrays else "",
-        }
+def _image(arrays: dict[str, Array], row: int) -> dict[str, Any]:
+    image = {
+        argument: arrays[name][arrays[offsets][row] : arrays[offsets][row + 1]]
+        for name, (argument, offsets) in _RAGGED.items()
+        if name in arrays
+    }
+    return image | {
+        "size": arrays["image_sizes"][row],
+        "image_id": _text(arrays["image_ids"][row]) if "image_ids" in arrays else row,
+        "file_name": _text(arrays["file_names"][row]) if "file_names" in arrays else "",
+    }

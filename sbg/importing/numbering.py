@@ -6,6 +6,7 @@ A cache keeps the model's numbers. One whose name is not known yet is called by 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -13,19 +14,18 @@ import numpy as np
 
 from sbg.cache_schema import CacheError
 from sbg.cache_schema.header import BACKGROUND
-from sbg.cache_schema.likeness import Match
-from sbg.cache_schema.part import Annotation, Array
+from sbg.cache_schema.images import AnnotatedImage
+from sbg.cache_schema.part import Array
+from sbg.overlap.rule import Images, annotations_agree, coinciding, find_same_images
 
 Names = tuple[str, ...]
 Votes = Counter[tuple[int, int]]
 """How often the model's number and the annotations' were seen on one box or relation."""
+Twins = list[tuple[int, int]]
+"""Rows of an imported split, each with the row of the same image in the data set."""
 
 _KINDS = ("class", "predicate")
 _FIX = "give the model's own names with --dictionary"
-# In nats. With the right numbers, the best exchange leads by up to 20 on GQA-200 and 11 on VRD.
-_CLEAR_LEAD = 25
-_MOST_COMPARED = 500
-_PRIOR_ROWS, _PRIOR_SHARE = 5, 0.3
 
 
 class Vocabulary(NamedTuple):
@@ -49,7 +49,7 @@ def numbered(count: int, known: Mapping[int, str] = {}) -> Names:
 
 
 class Renumbering(NamedTuple):
-    """For the classes, or for the predicates.
+    """For one `kind`: the classes, or the predicates.
 
     Attributes:
         names: the model's, completed from the annotations.
@@ -57,41 +57,47 @@ class Renumbering(NamedTuple):
         assumed: how many were taken to be equal without a name or an image to show it.
     """
 
+    kind: str
     names: Names
+    annotated_names: Names
     numbers: Array
     assumed: int
+    is_identity: bool
 
-    def require(self, kind: str, theirs: Names, used: Iterable[int]) -> None:
-        if lacking := [theirs[number] for number in used if not self.numbers[number]]:
+    def require(self, used: Array) -> None:
+        """Refuse if the model has no number for one of the annotations' `used` numbers."""
+        if lacking := [
+            self.annotated_names[number] for number in np.unique(used) if not self.numbers[number]
+        ]:
             raise CacheError(
-                f"the model has no {kind} {lacking[0]!r} ({len(lacking)} in all); give the data set that it "
-                "was trained on"
+                f"the model has no {self.kind} {lacking[0]!r} ({len(lacking)} in all); give the data set "
+                "that it was trained on"
             )
 
 
-def renumbering(kind: str, ours: Names, theirs: Names, votes: Votes | None = None) -> Renumbering:
-    """From the annotations' numbers (`theirs`) to the model's: by name, and by the images that both have."""
-    places = {_key(name): number for number, name in enumerate(theirs)}
+def renumbering(kind: str, stated: Names, annotated: Names, votes: Votes | None = None) -> Renumbering:
+    """Match the `annotated` names to the model's: by name, and by the images that both have."""
+    places = {_key(name): number for number, name in enumerate(annotated)}
     found = {0: 0}
-    for number, name in enumerate(ours):
+    for number, name in enumerate(stated):
         if number and name != str(number) and _key(name) in places:
-            is_in_place = number < len(theirs) and _key(theirs[number]) == _key(name)
+            is_in_place = number < len(annotated) and _key(annotated[number]) == _key(name)
             found[number] = number if is_in_place else places[_key(name)]
     for number, other in dict(pair for pair, _ in reversed(votes.most_common() if votes else [])).items():
         if found.setdefault(number, other) != other:
             raise CacheError(
-                f"{kind} {number} of the results is called {ours[number]!r}, but the annotations of the same "
-                f"images say {theirs[other]!r}; import the results into a new cache, with the right "
+                f"{kind} {number} of the results is called {stated[number]!r}, but the annotations of the "
+                f"same images say {annotated[other]!r}; import the results into a new cache, with the right "
                 "--dictionary or none"
             )
     if len(taken := set(found.values())) < len(found):
         twice = Counter(found.values()).most_common(1)[0][0]
         raise CacheError(
-            f"several numbers of the results stand for the {kind} {theirs[twice]!r}; give the data set that "
-            "the model was trained on"
+            f"several numbers of the results stand for the {kind} {annotated[twice]!r}; give the data set "
+            "that the model was trained on"
         )
-    unnamed = [number for number, name in enumerate(ours) if number not in found and name == str(number)]
-    left = [number for number in range(len(theirs)) if number not in taken]
+    unnamed = [number for number, name in enumerate(stated) if number not in found and name == str(number)]
+    left = [number for number in range(len(annotated)) if number not in taken]
     if all(number == other for number, other in found.items()) and set(unnamed) <= set(left):
         found |= {number: number for number in unnamed}
     elif len(unnamed) == len(left) == 1:
@@ -102,103 +108,120 @@ def renumbering(kind: str, ours: Names, theirs: Names, votes: Votes | None = Non
             f"{kind} {unnamed[0]}; {_FIX}"
         )
     names = [
-        theirs[found[number]] if name == str(number) and number in found else name
-        for number, name in enumerate(ours)
+        annotated[found[number]] if name == str(number) and number in found else name
+        for number, name in enumerate(stated)
     ]
-    if kind == "class" and len(found) == len(ours):  # A results file does not show how many there are.
+    if kind == "class" and len(found) == len(stated):  # A results file does not show how many there are.
         for other in sorted(set(left) - set(found.values())):
             found[len(names)] = other
-            names.append(theirs[other])
-    numbers = np.zeros(len(theirs), dtype=np.int64)
+            names.append(annotated[other])
+    numbers = np.zeros(len(annotated), dtype=np.int64)
     numbers[list(found.values())] = list(found)
-    return Renumbering(tuple(names), numbers, len(unnamed))
+    return Renumbering(
+        kind,
+        tuple(names),
+        annotated,
+        numbers,
+        len(unnamed),
+        bool((numbers == np.arange(len(annotated))).all()),
+    )
 
 
-def renumbered(image: Annotation, classes: Array, predicates: Array) -> Annotation:
-    """With each label and predicate looked up in `classes` and `predicates`."""
-    relations = np.column_stack([image.relations[:, :2], predicates[image.relations[:, 2]]])
-    return image._replace(labels=classes[image.labels], relations=relations)
+def renumbered(image: AnnotatedImage, classes: Renumbering, predicates: Renumbering) -> AnnotatedImage:
+    """`image` in the model's numbers."""
+    if classes.is_identity and predicates.is_identity:
+        return image
+    relations = np.column_stack([image.relations[:, :2], predicates.numbers[image.relations[:, 2]]])
+    return replace(image, labels=classes.numbers[image.labels], relations=relations)
 
 
-def count_votes(pairs: Iterable[tuple[Annotation, Annotation, Match]]) -> tuple[Votes, Votes]:
+def find_twins(images: Images, known: Images, splits: Sequence[str]) -> Twins:
+    """Each imported row with its row in the data set, found without reading a class or a predicate.
+
+    The frames of a fixed camera have no rare boxes. They are found if they come in the data set's order.
+
+    Args:
+        known, splits: the data set's images, and the split of each.
+    """
+    related = [row for row, image in enumerate(images) if len(image.relations)]
+    for split in dict.fromkeys(splits):
+        rows = [row for row, name in enumerate(splits) if name == split]
+        if len(rows) == len(related):
+            in_order = list(zip(related, rows, strict=True))
+            if all(annotations_agree(images[row], known[other]) for row, other in in_order):
+                return in_order
+    return find_same_images(images, known, by_labels=False)
+
+
+def in_model_numbers(
+    stated: Vocabulary | None,
+    own: Vocabulary,
+    known: Images,
+    splits: Sequence[str],
+    imported: Mapping[str, Images],
+    twins: Mapping[str, Twins],
+) -> tuple[Vocabulary, list[AnnotatedImage]]:
+    """The model's names, completed from a data set, and the data set's images as the model numbers them.
+
+    Args:
+        stated: what is known of the model's names. None if no model and no dictionary has been seen.
+        own, known, splits: the data set's names, its images, and the split of each.
+        twins: for each `imported` split, from `find_twins`.
+    """
+    stated = stated or own
+    if stated.predicates == numbered(len(stated.predicates) - 1) and len(stated.predicates) != len(
+        own.predicates
+    ):
+        raise CacheError(
+            f"the results have {len(stated.predicates) - 1} predicates and the annotations have "
+            f"{len(own.predicates) - 1}; give the data set that the model was trained on"
+        )
+    # A few twins in a split that the annotations lack would say too little.
+    pairs = [
+        (images[row], known[other])
+        for name, images in imported.items()
+        if 2 * len(dict(twins[name])) >= sum(len(image.relations) > 0 for image in images)
+        for row, other in dict(twins[name]).items()
+    ]
+    classes, predicates = (
+        renumbering(*each) for each in zip(_KINDS, stated, own, _count_votes(pairs), strict=True)
+    )
+    if not pairs and (classes.assumed or predicates.assumed):
+        raise CacheError(
+            "the annotations lack the imported images, so nothing shows that they number the classes and "
+            f"predicates as the model does; {_FIX}"
+        )
+    train = [image for image, split in zip(known, splits, strict=True) if split == "train"]
+    classes.require(np.concatenate([image.labels for image in train]))
+    predicates.require(np.concatenate([image.relations[:, 2] for image in train]))
+    return Vocabulary(classes.names, predicates.names), [
+        renumbered(image, classes, predicates) for image in known
+    ]
+
+
+def _count_votes(twins: Iterable[tuple[AnnotatedImage, AnnotatedImage]]) -> tuple[Votes, Votes]:
     """For classes and for predicates, from images as the results have them and as the annotations do."""
     votes: tuple[Votes, Votes] = Counter(), Counter()
-    for image, other, match in pairs:
-        columns = (image.labels, other.labels), (image.relations[:, 2], other.relations[:, 2])
-        for own, (ours, theirs), coincide in zip(votes, columns, (match.boxes, match.relations), strict=True):
-            for row, number in enumerate(ours.tolist()):
+    for image, twin in twins:
+        columns = (image.labels, twin.labels), (image.relations[:, 2], twin.relations[:, 2])
+        for counts, (numbers, twin_numbers), coincide in zip(
+            votes, columns, coinciding(image, twin), strict=True
+        ):
+            for number, is_same in zip(numbers.tolist(), coincide, strict=True):
                 # Boxes that lie on each other, or predicates of one pair, could be taken for each other.
-                if len(others := {number} if coincide is None else set(theirs[coincide[row]].tolist())) == 1:
-                    own[number, others.pop()] += 1
+                if len(candidates := set(twin_numbers[is_same].tolist())) == 1:
+                    counts[number, candidates.pop()] += 1
     return votes
 
 
-def require_alike(images: Sequence[Annotation], train: Sequence[Annotation], names: Vocabulary) -> None:
-    """Refuse unless the triplets of `images` fit those of `train`, and no exchange of numbers fits better.
-
-    This is for numbers that no name and no shared image vouches for. It cannot tell two rare ones apart.
-    """
-    leads = []
-    # For each kind: the columns of a triplet that hold it, each with a column that is its context.
-    for kind, own, views in zip(_KINDS, names, ([(0, 2), (1, 2)], [(2, 0), (2, 1)]), strict=True):
-        rows = [(_distinct_rows(images, view), _distinct_rows(train, view)) for view in views]
-        uses = np.bincount(np.concatenate([each[:, 0] for both in rows for each in both]))
-        compared = np.argsort(-uses, kind="stable")[: min(_MOST_COMPARED, np.count_nonzero(uses))]
-        if len(compared) > 1:
-            fits = np.mean([_log_likelihoods(*both, compared) for both in rows], axis=0)
-            gains = fits - fits.diagonal()[:, None]
-            exchanges = gains + gains.T
-            one, other = compared[list(np.unravel_index(exchanges.argmax(), exchanges.shape))]
-            leads.append((exchanges.max(), -gains.mean(axis=1).sum(), kind, own[one], own[other]))
-    for of_exchange, over_chance, kind, first, second in sorted(leads, reverse=True):
-        if of_exchange > _CLEAR_LEAD:
-            raise CacheError(
-                f"the results seem to number each {kind} otherwise than the annotations: they fit far better "
-                f"with {first!r} and {second!r} exchanged; {_FIX}"
-            )
-        if over_chance < _CLEAR_LEAD:
-            raise CacheError(
-                f"nothing shows that the results number each {kind} as the annotations do; {_FIX}"
-            )
-
-
-def _distinct_rows(images: Sequence[Annotation], columns: tuple[int, int]) -> Array:
-    """(n, 2) those columns of the triplets, once an image: its repeats are no further evidence."""
-    rows = [row for image in images for row in set(map(tuple, image.triplets[:, columns].tolist()))]
-    return np.array(rows, dtype=np.int64).reshape(-1, 2)
-
-
-def _log_likelihoods(ours: Array, theirs: Array, compared: Array) -> Array:
-    """(compared, compared) of our (n, 2) rows of one number and its context, if that were their other one."""
-    contexts = np.argsort(-np.bincount(theirs[:, 1]), kind="stable")[:_MOST_COMPARED]
-    observed, trained = (_table(rows, compared, contexts) for rows in (ours, theirs))
-    prior = (trained.sum(axis=1, keepdims=True) + 1) / (trained.sum() + len(trained))
-    given_context = (trained + _PRIOR_ROWS * prior) / (trained.sum(axis=0) + _PRIOR_ROWS)
-    # The prior's share bounds what one context that training happened to lack can weigh.
-    fits: Array = observed @ np.log((1 - _PRIOR_SHARE) * given_context + _PRIOR_SHARE * prior).T
-    return fits
-
-
-def _table(rows: Array, numbers: Array, contexts: Array) -> Array:
-    """(numbers, contexts) how many of the (n, 2) rows have each."""
-    table = np.zeros((len(numbers) + 1, len(contexts) + 1))
-    indices = []
-    for column, kept in zip(rows.T, (numbers, contexts), strict=True):
-        places = np.full(max(column.max(initial=0), kept.max(initial=0)) + 1, -1)
-        places[kept] = np.arange(len(kept))
-        indices.append(places[column])
-    np.add.at(table, tuple(indices), 1)
-    return table[:-1, :-1]
-
-
-def _merged(kind: str, ours: Names, theirs: Names, origins: tuple[str, str]) -> Names:
+def _merged(kind: str, first: Names, second: Names, origins: tuple[str, str]) -> Names:
     names = []
-    for number, both in enumerate(zip_longest(ours, theirs)):
+    for number, both in enumerate(zip_longest(first, second)):
         given = [name for name in both if name not in (None, str(number))]
         if len(set(map(_key, given))) > 1:
             raise CacheError(
                 f"{kind} {number} is {given[0]!r} in {origins[0]} and {given[1]!r} in {origins[1]}; give the "
-                "model's own dictionary, and import its results into a new cache before any annotations"
+                "model's own names, or choose another --cache"
             )
         names.append(given[0] if given else str(number))
     return tuple(names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from sbg.cache_schema.part import Array, ImageRecord, Part
 from sbg.cache_schema.record import as_numpy, make_record
 from sbg.conventions import BoxCheck, ScoreCheck, option, require_choice, strip_background
 from sbg.errors import CacheError
-from sbg.importing.checks import CoverageCheck, LabelCheck
+from sbg.importing.checks import CoverageCheck, LabelCheck, LowScoreCheck
 
 # Stands for the logarithm of 0: its exponential is 0 in float32, and sums of it stay finite.
 _LOWEST_LOGIT = -1e4
@@ -41,6 +41,8 @@ class Conventions:
 
     def __post_init__(self) -> None:
         require_choice("background", self.background, ("first", "last", "none"))
+        for name in ("box_format", "gt_box_format"):
+            require_choice(name, getattr(self, name), get_args(BoxFormat))
         require_choice("first_class", self.first_class, (0, 1))
         require_choice("first_predicate", self.first_predicate, (0, 1))
         require_choice("coverage", self.coverage, ("all", "annotated", "sampled"))
@@ -51,21 +53,29 @@ class Conventions:
         task: Task,
         classes: Sequence[str],
         predicates: Sequence[str],
-        score_kind: ScoreKind,
+        score_kind: ScoreKind | None,
         has_background: bool,
+        columns: int,
     ) -> Header:
-        """Of the cache that such outputs give."""
+        """The header of a cache of such outputs, whose logits have `columns` columns."""
         has_background = has_background and self.background != "none"
         if self.background in ("first", "last") and not has_background:
             raise CacheError(
                 f"the background is said to be {self.background}, but the logits have no column for it"
             )
-        predicates, named_at = strip_background(list(map(str, predicates)))
-        if named_at == "last" and has_background and self.background is None:
+        if not (score_kind or has_background or self.probabilities):
             raise CacheError(
-                "the last predicate is the background; if its column is last too, say "
-                f"{option('background', 'last')}, and else --background first"
+                "the logits have no background column, so they may be meant for a softmax or for a sigmoid "
+                "each, and the two rank pairs differently; say --scores softmax or --scores sigmoid "
+                "(score_kind=...)"
             )
+        score_kind = score_kind or "softmax"
+        is_every_name_scored = columns == len(predicates) + has_background
+        predicates, named_at = strip_background(
+            list(map(str, predicates)), range(columns * is_every_name_scored)
+        )
+        if has_background:
+            require_declared_background(named_at, self.background)
         # A last class of that name shifts no other, and may be a real one.
         real_classes, class_at = strip_background(list(map(str, classes)))
         return Header(
@@ -83,17 +93,31 @@ class Conventions:
         return 1 - np.array([self.first_class, self.first_class, self.first_predicate])
 
 
-class OutputValidator:
-    """Makes the records of one split, and gathers the evidence on its conventions."""
+def require_declared_background(named_at: str | None, declared: str | None) -> None:
+    """A background that is last among the names may be first or last among the columns."""
+    if named_at == "last" and declared is None:
+        raise CacheError(
+            "the last predicate is the background; if its column is last too, say "
+            f"{option('background', 'last')}, and else --background first"
+        )
 
-    def __init__(self, header: Header, conventions: Conventions) -> None:
-        self._conventions = conventions
+
+class OutputValidator:
+    """Makes the records of one split, and gathers the evidence on its conventions.
+
+    Args:
+        is_kind_assumed: whether the header says softmax only because nothing else was said.
+    """
+
+    def __init__(self, header: Header, conventions: Conventions, is_kind_assumed: bool) -> None:
+        self._conventions, self._is_kind_assumed = conventions, is_kind_assumed
         self._gt_boxes = BoxCheck(conventions.gt_box_format, name="gt_box_format")
         self._boxes = BoxCheck(conventions.box_format)
         self._scores = ScoreCheck(
             header.score_kind, header.has_background, conventions.probabilities, conventions.background
         )
         self._labels, self._coverage = LabelCheck(), CoverageCheck(header)
+        self.low_scores = LowScoreCheck(header)
         self._has_own_boxes = False
 
     def record(self, header: Header, image_id: str | int, arrays: dict[str, Any]) -> ImageRecord:
@@ -107,6 +131,8 @@ class OutputValidator:
         self._has_own_boxes |= arrays.get("boxes") is not None
         if arrays.get("labels") is not None:
             self._labels.add(record)
+        if arrays.get("labels") is not None or arrays.get("boxes") is not None:
+            self.low_scores.add_objects(record)
         self._coverage.add(record)
         return record
 
@@ -117,6 +143,7 @@ class OutputValidator:
             self._boxes.add(part.object_boxes, part.image_sizes[part.images_of("object")])
         assert part.logits is not None
         self._scores.add(part.logits, part.pair_labels)
+        self.low_scores.add_predicates(part.logits, part.pair_labels)
 
     def problem(self) -> str | None:
         """The first convention that the outputs so far do not follow, and the option that declares theirs."""
@@ -166,6 +193,12 @@ class OutputValidator:
             given["gt_relations"] = given["gt_relations"] + said.triplet_shift * (0, 0, 1)
         if "logits" in given and given["logits"].ndim == 2:
             logits = np.roll(given["logits"], 1, axis=1) if said.background == "last" else given["logits"]
+            lacks_background = said.probabilities and logits.shape[1] == header.num_predicates
+            if lacks_background and self._is_kind_assumed and (logits.sum(axis=1) > 1.05).any():
+                raise CacheError(
+                    "the probabilities of a pair sum to more than 1, so they come from no softmax; if each "
+                    "predicate has a sigmoid of its own, say --scores sigmoid (score_kind='sigmoid')"
+                )
             given["logits"] = to_logits(logits, header, are_probabilities=bool(said.probabilities))
         return given
 

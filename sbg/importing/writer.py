@@ -3,22 +3,25 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from sbg.cache_schema.cache import Cache
-from sbg.cache_schema.checks import require_apart_from_annotations, require_disjoint
-from sbg.cache_schema.header import Manifest, ScoreKind, Task
-from sbg.cache_schema.images import as_digests, digest_part
-from sbg.cache_schema.lineage import Lineage
-from sbg.cache_schema.part import COLUMNS, Annotation, Array, ImageRecord, Part
+from sbg.cache_schema import Cache, Header, ImageRecord, Lineage, Manifest, Part, Projection, SplitWriter
+from sbg.cache_schema.header import ScoreKind, Task
+from sbg.cache_schema.images import AnnotatedImage, unpack_images
+from sbg.cache_schema.part import COLUMNS, Array
 from sbg.cache_schema.record import as_numpy
-from sbg.cache_schema.split_writer import PART_BYTES, PART_IMAGES, SplitWriter, check_split_name
-from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH, Projection, TrainingStatistics
+from sbg.cache_schema.split_writer import PART_BYTES, PART_IMAGES, check_split_name
+from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
+from sbg.conventions import flag
 from sbg.errors import CacheError
+from sbg.importing.commit import StagedSplit, commit
+from sbg.importing.headers import UNNAMED_MODEL, joined_header, stated_header
+from sbg.importing.plan import NewSplit
 from sbg.importing.validation import Conventions, OutputValidator
 
 # From here on a wrong convention is plain, and a long loop need not run to its end to be told.
@@ -26,7 +29,7 @@ _IMAGES_TO_JUDGE_EARLY = 500
 
 
 class CacheWriter:
-    """Writes one split image by image, holding at most one part in memory.
+    """Writes one split image by image, holding at most one part and the ground truth in memory.
 
     Use it as a context manager. The split counts only once the block has ended without an error.
     Outputs that seem to follow a convention which was not declared are refused, and so is a split that
@@ -35,17 +38,24 @@ class CacheWriter:
     Args:
         classes, predicates: the names of classes 1 to C and predicates 1 to P. A leading
             background is allowed.
-        model: what tables call the model.
-        score_kind, has_background: how logits become probabilities, and whether their first column stands
-            for "no relation".
+        model: what tables call the model. Default: what the cache calls it.
+        score_kind: how logits become probabilities. Default: as in the cache's other splits, or else softmax.
+            Logits without a background column have no such default.
+        has_background: whether the first column of the logits stands for "no relation".
         feature_width: wider union features are projected to this width; None stores them whole.
         seen_triplets: (n, 3) subject class, object class and predicate, if the zero-shot metrics should
             not use those of the split named `train`.
+        drop_shared: leave out the images that another split has, rather than refuse them.
+        allow_overlap: keep those images, because they only look alike. Every table then says so.
+        allow_low_scores: accept outputs that hardly ever meet their ground truth. Every table then says so.
         source: a digest of the outputs, if known. Writing one source twice is then no error.
         notes: what the reader of a table of this split should know.
         part_bytes: the size of a part, 128 MB by default. Writing one takes about four times that.
         conventions: fields of `Conventions`, such as `probabilities=True` or `box_format="xywh"`.
     """
+
+    _header: Header
+    _validator: OutputValidator
 
     def __init__(
         self,
@@ -55,11 +65,14 @@ class CacheWriter:
         task: Task,
         classes: Sequence[str],
         predicates: Sequence[str],
-        model: str = "model",
-        score_kind: ScoreKind = "softmax",
+        model: str | None = None,
+        score_kind: ScoreKind | None = None,
         has_background: bool = True,
         feature_width: int | None = COMPACT_FEATURE_WIDTH,
         seen_triplets: Any = None,
+        drop_shared: bool = False,
+        allow_overlap: bool = False,
+        allow_low_scores: bool = False,
         source: str = "",
         notes: Sequence[str] = (),
         part_bytes: int | None = None,
@@ -68,18 +81,29 @@ class CacheWriter:
         check_split_name(split)
         self._location, self._split, self._source = cache, split, source
         self._conventions, self._notes = Conventions(**conventions), list(notes)
-        self._header = self._conventions.header(model, task, classes, predicates, score_kind, has_background)
-        self._validator = OutputValidator(self._header, self._conventions)
-        self._widest_features = feature_width
-        self._seen_triplets = None if seen_triplets is None else self._check_triplets(as_numpy(seen_triplets))
-        self._statistics = TrainingStatistics(self._header.num_predicates)
+        self._make_header = partial(
+            self._conventions.header,
+            model or UNNAMED_MODEL,
+            task,
+            classes,
+            predicates,
+            has_background=has_background,
+        )
+        self._score_kind, self._widest_features = score_kind, feature_width
+        self._given_triplets = None if seen_triplets is None else as_numpy(seen_triplets)
+        self._drop_shared, self._allow_overlap, self._allow_low_scores = (
+            drop_shared,
+            allow_overlap,
+            allow_low_scores,
+        )
         self._projection: Projection | None = None
+        self._cache_tables: dict[str, Array] = {}
         self._writer: SplitWriter | None = None
         self._optional_arrays: dict[str, tuple[int, ...]] | None = None
         self._records: list[ImageRecord] = []
         self._pending_bytes, self._part_bytes = 0, part_bytes or PART_BYTES
-        self._parts: list[str] = []
-        self._images: list[tuple[int, int]] = []
+        self._parts: dict[str, int] = {}
+        self._images: list[AnnotatedImage] = []
         self._is_new_cache = False
         self._refusal: CacheError | None = None
         self.manifest: Manifest | None = None
@@ -88,9 +112,6 @@ class CacheWriter:
             raise CacheError(
                 f"{cache} already has a split {split}; choose another cache, or delete {cache}/{split}"
             )
-        self._annotations: list[Annotation] | None = (
-            [] if existing and split != "train" and existing.has_annotations_as_train() else None
-        )
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +149,8 @@ class CacheWriter:
                 f"image {image_id}: union_features has shape {features.shape}, not (pairs, width)"
             )
         if self._writer is None:
-            self._fix_features(0 if features is None else features.shape[1])
+            columns = as_numpy(arrays.get("logits", ())).shape[1:]
+            self._settle_header(columns[0] if columns else 0, 0 if features is None else features.shape[1])
         if features is not None and self._projection is not None:
             if features.shape[1] != len(self._projection.mean):
                 raise CacheError(
@@ -161,25 +183,42 @@ class CacheWriter:
 
     def close(self) -> Manifest:
         """Write what is left and commit the split."""
+        if self.manifest is None:
+            staged = self.stage()
+            with self._discarding_if_refused():
+                self.manifest = commit(self._location, [staged], None)[self._split]
+        return self.manifest
+
+    def stage(self) -> StagedSplit:
+        """Write what is left and judge the split as a whole, without committing it."""
         if self._refusal:
             raise self._refusal
-        if self.manifest is None:
-            if self._writer is None:
-                raise CacheError(f"{self._location}: split {self._split} has no images; add at least one")
-            self._flush(self._writer, is_last=True)
-            with self._discarding_if_refused():
-                coverage = self._validator.coverage(self._split, list(self._optional_arrays or ()))
-                if self._annotations:
-                    require_apart_from_annotations(Cache(self._location), self._split, self._annotations)
-                require_disjoint(Cache(self._location), self._split, as_digests(self._images))
-            tables = self._statistics.tables() if self._split == "train" else {}
-            if self._seen_triplets is not None:
-                tables["seen_triplets"] = self._seen_triplets
-            manifest = self._writer.finish(self._parts, coverage, tables)
-            if not self._source and list(manifest.parts) != self._parts:
-                raise CacheError(f"{self._location}: another writer finished split {self._split} first")
-            self.manifest = manifest
-        return self.manifest
+        if self._writer is None:
+            raise CacheError(f"{self._location}: split {self._split} has no images; add at least one")
+        self._flush(self._writer, is_last=True)
+        with self._discarding_if_refused():
+            coverage = self._validator.coverage(self._split, list(self._optional_arrays or ()))
+        warnings = []
+        if evidence := self._validator.low_scores.evidence():
+            warnings.append(f"Split {self._split} was imported with --allow-low-scores, although {evidence}.")
+        settings = {"notes": self._notes, "warnings": warnings, "allow_overlap": self._allow_overlap}
+        lineage = Lineage(
+            settings=asdict(self._conventions) | settings,
+            inputs={"outputs": self._source} if self._source else {},
+        )
+        return StagedSplit(
+            self.describe(self._images),
+            self._source,
+            self._parts,
+            coverage,
+            lineage,
+            self._cache_tables,
+            self._seen_triplets(),
+        )
+
+    def describe(self, images: Sequence[AnnotatedImage]) -> NewSplit:
+        """This split as `plan_import` needs it, if it had `images`. At least one must have been added."""
+        return NewSplit(self._split, self._header, images, self._drop_shared, self._allow_overlap)
 
     def discard(self) -> None:
         """Take back what this writer stored, so that a refused split does not block the next attempt."""
@@ -199,16 +238,24 @@ class CacheWriter:
             self.discard()
             raise
 
-    def _fix_features(self, full_width: int) -> None:
-        width = min(full_width, self._widest_features or full_width)
-        self._header = self._header.model_copy(update={"feature_width": width})
+    def _settle_header(self, columns: int, full_width: int) -> None:
+        """The first image shows how many `columns` the logits have, and how wide the features are."""
         existing = Cache.find(self._location)
-        self._is_new_cache = existing is None
-        if existing:
-            existing.require_header(self._header)
+        held = stated_header(existing) if existing else None
+        score_kind = self._score_kind or (held.score_kind if held else None)
+        width = min(full_width, self._widest_features or full_width)
+        header = self._make_header(score_kind=score_kind, columns=columns).model_copy(
+            update={"feature_width": width}
+        )
+        joined_header(held, header, str(self._location))  # Refuses another model before the long work.
+        self._header, self._is_new_cache = header, existing is None
+        self._validator = OutputValidator(header, self._conventions, is_kind_assumed=score_kind is None)
+        self._seen_triplets()
+        if existing and held:
             self._projection = existing.projection()
         else:
             self._projection = Projection.random(full_width, width) if width < full_width else None
+            self._cache_tables = self._projection.tables() if self._projection else {}
         if width < full_width and self._projection is None:
             raise CacheError(
                 f"{self._location} was made from union features of width {width}, not {full_width}"
@@ -218,24 +265,16 @@ class CacheWriter:
         optional = {name: array.shape[1:] for name in COLUMNS if (array := getattr(record, name)) is not None}
         if self._writer is None:
             # Nothing is written before the first image has passed its checks.
-            cache = Cache.open_or_create(
-                self._location, self._header, self._projection.tables() if self._projection else {}
+            cache = Cache.find(self._location) or Cache.open_or_create(
+                self._location, self._header, self._cache_tables
             )
-            inputs = {"outputs": self._source} if self._source else {}
-            settings = asdict(self._conventions) | ({"notes": self._notes} if self._notes else {})
-            lineage = Lineage(settings=settings, inputs=inputs)
-            writer = SplitWriter(cache, self._split, self._source, lineage)
+            writer = SplitWriter(cache, self._split, self._source)
             writer.reopen_if_damaged()
             self._writer, self._optional_arrays = writer, optional
         if optional != self._optional_arrays:
             raise CacheError(
                 f"image {record.image_id}: its optional arrays or their widths differ from the first image's"
             )
-        if self._split == "train":
-            self._statistics.add(record.gt_labels, record.gt_relations)
-        if self._annotations is not None:
-            size = tuple(record.image_sizes[0])
-            self._annotations.append(Annotation(size, record.gt_boxes, record.gt_labels, record.gt_relations))
         self._records.append(record)
         self._pending_bytes += record.nbytes
         if self._pending_bytes >= self._part_bytes or len(self._records) == PART_IMAGES:
@@ -246,15 +285,26 @@ class CacheWriter:
         self._records, self._pending_bytes = [], 0
         for part in parts:
             self._validator.add(part)
-            self._images += digest_part(part)
-        with self._discarding_if_refused():
-            if (is_last or len(self._images) >= _IMAGES_TO_JUDGE_EARLY) and (
-                problem := self._validator.problem()
-            ):
-                raise CacheError(f"split {self._split}: {problem}")
-        self._parts += [writer.write(len(self._parts), part) for part in parts]
+            self._images += unpack_images(part.arrays(), part.image_ids, part.file_names)
+        if is_last or len(self._images) >= _IMAGES_TO_JUDGE_EARLY:
+            with self._discarding_if_refused():
+                self._judge()
+        self._parts |= {writer.write(len(self._parts), part): len(part) for part in parts}
 
-    def _check_triplets(self, triplets: Array) -> Array:
+    def _judge(self) -> None:
+        if problem := self._validator.problem():
+            raise CacheError(f"split {self._split}: {problem}")
+        if not self._allow_low_scores and (evidence := self._validator.low_scores.evidence()):
+            raise CacheError(
+                f"split {self._split}: {evidence}; check that the outputs belong to these images, with "
+                "boxes in their pixels and the same numbers for classes and predicates, or insist with "
+                f"{flag('allow_low_scores')}"
+            )
+
+    def _seen_triplets(self) -> Array | None:
+        """The triplets that the user gave, checked and counted from 1."""
+        if (triplets := self._given_triplets) is None:
+            return None
         highest = [len(self._header.classes) - 1] * 2 + [self._header.num_predicates]
         if triplets.shape[1:] == (3,):
             triplets = triplets + self._conventions.triplet_shift

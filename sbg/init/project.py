@@ -59,6 +59,7 @@ def init_project(
     top_predicates: int | None = None,
     class_aliases: Path | str | None = None,
     predicate_aliases: Path | str | None = None,
+    allow_overlap: bool = False,
 ) -> tuple[Settings, Dataset]:
     """Check the data set at `data` and write the settings file `config`. The options are `sbg init`'s.
 
@@ -92,9 +93,16 @@ def init_project(
         top_predicates=top_predicates,
         class_aliases=class_aliases,
         predicate_aliases=predicate_aliases,
+        allow_overlap=allow_overlap or None,
     )
-    saved_split = config.with_name(f"{config.stem}-splits.json")
-    dataset = load_dataset(source, keep_unrelated=True, earlier=_earlier_split(config, saved_split))
+    saved_split, saved_digests = (
+        config.with_name(f"{config.stem}-{name}.json") for name in ("splits", "images")
+    )
+    # What an earlier `init` recorded of the image files still holds for those that are away now.
+    recorded = source.model_copy(
+        update={"image_digests": saved_digests if _is_recorded(config, path) else None}
+    )
+    dataset = load_dataset(recorded, keep_unrelated=True, earlier=_earlier_split(config, saved_split))
     _refuse_unread_splits(source, dataset)
     found = {"flip": survives_flipping(dataset.predicates), "image_sizes": dataset.measured_sizes}
     settings = settings.override("data", **source.model_dump() | found)
@@ -113,6 +121,9 @@ def init_project(
     if dataset.seeded_splits:
         files |= split_files(saved_split, dataset.splits)
         settings = settings.override("data", splits=saved_split)
+    if dataset.image_record:
+        files[saved_digests] = dataset.image_record
+        settings = settings.override("data", image_digests=saved_digests)
     if dictionary:
         _check_dictionary(dictionary, dataset)
         settings = settings.override("model", dictionary=_anchored(dictionary))
@@ -126,6 +137,14 @@ def init_project(
     _write_files(files, force)
     save_settings(settings, config)
     return load_settings(config), dataset
+
+
+def _is_recorded(config: Path, path: Path) -> bool:
+    """Whether the settings at `config` have a record of the image files of the data set at `path`."""
+    with suppress(UserError):
+        data = load_settings(config).data
+        return bool(data and data.image_digests and data.path.resolve() == path.resolve())
+    return False
 
 
 def _earlier_split(config: Path, saved_split: Path) -> EarlierSplit | None:

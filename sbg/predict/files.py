@@ -55,6 +55,8 @@ def predict_files(
     """
     out = Path(out)
     images = list_images(map(Path, [paths] if isinstance(paths, Path | str) else paths))
+    if boxes:
+        boxes.require_distinct(images)
     labels = boxes.labels(predictor.model.classes) if boxes and predictor.takes_labels else {}
     predictor.check_inputs(has_boxes=boxes is not None, has_labels=boxes is not None and boxes.has_labels)
     out.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self, get_args
 
@@ -15,6 +15,7 @@ from sbg.conventions import BoxCheck, option, require_choice
 from sbg.datasets.records import Box, FileName, Name, Side, read_json
 from sbg.errors import UserError
 from sbg.limits import MAX_BOXES_PER_IMAGE
+from sbg.overlap import PathIndex
 
 _WRITE_CORNERS = f"write it as x1, y1, x2, y2, or name another format, as in {option('box_format', 'xywh')}"
 
@@ -129,11 +130,28 @@ class BoxesFile:
         return all(entry.labels is not None or not entry.boxes for entry in self.entries.values())
 
     def key_of(self, image_path: Path) -> str:
-        parts = image_path.absolute().parts
-        endings = (Path(*parts[start:]).as_posix() for start in range(len(parts)))
-        if key := next((ending for ending in endings if ending in self.entries), None):
+        if key := self._find(image_path):
             return key
         raise UserError(f"{image_path}: {self.path} has no entry {image_path.name!r}; add its boxes there")
+
+    def require_distinct(self, image_paths: Sequence[Path]) -> None:
+        """Refuse an entry whose name fits several of the images."""
+        owners: dict[str, Path] = {}
+        for path in image_paths:
+            if (key := self._find(path)) and owners.setdefault(key, path) != path:
+                raise UserError(
+                    f"{self.path}: the name {key!r} fits several images, such as {owners[key]} and {path}; "
+                    "give each image an entry with its folder in the name"
+                )
+
+    def _find(self, image_path: Path) -> str | None:
+        keys, index = self._index
+        rows = index.find(image_path.absolute().as_posix())
+        return keys[rows[0]] if len(rows) == 1 else None
+
+    @cached_property
+    def _index(self) -> tuple[list[str], PathIndex]:
+        return list(self.entries), PathIndex(enumerate(self.entries))
 
     def boxes(self, key: str, size: tuple[int, int]) -> NDArray[np.float64]:
         """The entry's boxes as corners, once they are seen to belong to an upright image of `size`."""

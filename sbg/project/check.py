@@ -7,11 +7,12 @@ from typing import Literal
 
 from sbg import starter
 from sbg.cache_schema import Cache, Lineage
-from sbg.cache_schema.images import is_among
 from sbg.console import note
 from sbg.datasets import image_digests
 from sbg.errors import UserError
+from sbg.overlap import count_fitted_on
 from sbg.project.inputs import Project
+from sbg.project.legacy import has_sampled_digests, sampled_file_digest
 from sbg.project.records import owns_detector, read_cache_lineage, read_detector_lineage, read_model_lineage
 from sbg.settings import Settings
 
@@ -136,6 +137,12 @@ def _outdated_model(project: Project) -> Iterator[Outdated]:
 
 
 def _count_test_images(project: Project, lineage: Lineage) -> int:
-    return (
-        int(is_among(image_digests(project.scenes("test")), lineage.fitted_on).sum()) if lineage.images else 0
-    )
+    """How many test images an output was fitted on, outside the present train and val splits."""
+    if not lineage.images:
+        return 0
+    images = [scene.annotated_image() for scene in project.scenes("test")]
+    if has_sampled_digests(lineage):
+        for image, scene in zip(images, project.scenes("test"), strict=True):
+            image.pixel_digest = sampled_file_digest(scene.image_path)
+    compared = image_digests([*project.scenes("train"), *project.scenes("val")])
+    return count_fitted_on(images, lineage.fitted_on, compared)

@@ -3,7 +3,8 @@
 | Input | Digest of |
 |---|---|
 | `classes`, `predicates` | the data set's names |
-| `<images> images`, `... annotations`, `... pictures` | ids, ground truth and image files |
+| `<images> images`, `... annotations`, `... files` | ids, ground truth and image files |
+| `<images> pictures` | three blocks of each image file, as earlier releases recorded them |
 | an entry that names a file, such as `model.weights` | that file, or the files of a folder |
 | `<split> split`, `<name> generator` | what the cache holds |
 
@@ -27,6 +28,7 @@ from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.images import ImageDigests
 from sbg.datasets import Dataset, Scene, fingerprint, load_dataset
 from sbg.datasets.splits import validation_sample
+from sbg.project.legacy import sampled_file_digest
 from sbg.settings import DEFAULT_CONFIG, Settings
 from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata, tensors_digest
 
@@ -195,12 +197,17 @@ class Project:
             return fingerprint(
                 replace(scene, relations=scene.relations[:0]) if is_detector else scene for scene in scenes
             )
-        if kind != "pictures":
+        if kind not in ("files", "pictures"):
             return None
         if not any(scene.file_digest for scene in scenes):
             self.absent["the image files"] = None
             return None
-        return digest([scene.file_digest for scene in scenes])
+        return digest(
+            [
+                scene.file_digest if kind == "files" else sampled_file_digest(scene.image_path)
+                for scene in scenes
+            ]
+        )
 
     def _version_1_digest(self, subject: str, limit: str = "0") -> str | None:
         """Version 1 knew weights by their tensors, and left copies of an image in its split."""
@@ -258,7 +265,7 @@ class Project:
             return f"the images of split {split} have changed in {files}"
         if kind == "annotations":
             return f"the annotations of split {split} have changed in {_listed(origins)}"
-        known = set(images[:, 1].tolist())
+        known = set(images[:, 1].tolist()) if kind == "files" else set()
         new = next((scene.image_path for scene in scenes if scene.pixel_digest not in known), None)
         return f"the image files of split {split} have changed" + (
             f", {new} among them" if known and new else ""

@@ -96,6 +96,7 @@ def split_lineage(project: Project, split: str, reads_pixels: bool) -> Lineage:
         "extract.pairs",
         "extract.image_features",
         *([] if split == "train" else ["extract.keep_best"]),
+        *(["data.allow_overlap"] if project.settings.require_data().allow_overlap else []),
     ]
     return project.record([*entries, *(_exif(project) if reads_pixels else [])], _data(split, reads_pixels))
 
@@ -189,7 +190,7 @@ def _version_1_model(path: Path, header: dict[str, Any]) -> Lineage:
 
 
 def _data(images: str, with_files: bool) -> list[str]:
-    return [f"{images} {kind}" for kind in ("images", "annotations", "pictures")[: 2 + with_files]]
+    return [f"{images} {kind}" for kind in ("images", "annotations", "files")[: 2 + with_files]]
 
 
 def _exif(project: Project) -> list[str]:

@@ -84,7 +84,7 @@ def train_detector(
     state_path = path.with_suffix(".unfinished")
     batches = Batches(scenes, detector.transform, learner.batch_size, flip, seed, learner.zooms)
     lineage = detector_lineage(Project(settings, dataset.related()), path, iterations)
-    pixels = lineage.inputs.get("detector pictures"), lineage.settings.get("data.exif")
+    pixels = lineage.inputs.get("detector files"), lineage.settings.get("data.exif")
     resumable = run | {"detector": detector.describe(), "pictures": pixels}
     fit(learner, batches, images_at_once(settings), state_path, resumable, force)
     save_detector(detector, path, dataset.classes, run | {"lineage": lineage.model_dump()})

@@ -54,7 +54,7 @@ def _record(model: SceneGraphModel, header: Header, view: View) -> ImageRecord:
     pairs, logits, *_ = score_in_chunks(model, objects, model.candidate_pairs(objects), keep_best=MAX_K)
     return make_record(
         header,
-        **scene.record_fields(),
+        **scene.annotated_image().record_fields(),
         boxes=objects.boxes,
         labels=objects.labels,
         scores=objects.scores,

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from sbg.datasets import fingerprint
-from sbg.datasets.identity import file_digest
+from sbg.datasets.image_files import file_digest
 from tests.datasets.writers import (
     HEIGHT,
     WIDTH,

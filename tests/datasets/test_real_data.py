@@ -52,7 +52,9 @@ def test_raw_gqa(shared):
 
 def test_a_users_h5_file(shared):
     dataset = load(shared / "data/vg-h5-indoor")
-    assert shape(dataset) == (22, 12, 221, 42, 114)
+    assert shape(dataset) == (22, 12, 223, 40, 114)
+    # A camera pans along one door in these, so they stay on one side.
+    assert {f"{number}.jpg" for number in range(175, 179)} < {s.file_name for s in dataset.splits["train"]}
     assert not survives_flipping(dataset.predicates)
 
 

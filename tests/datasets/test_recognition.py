@@ -58,7 +58,7 @@ def test_any_file_stands_for_its_data_set(name, tmp_path):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_start_of_a_large_file_and_its_top_level_keys_are_enough(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "_SAMPLED_EVENTS", 150)
+    monkeypatch.setattr(contents, "_SAMPLED_BYTES", 2048)
     WRITERS[name](tmp_path, some_graphs(40))
     assert recognise(tmp_path) == name
     for path in tmp_path.rglob("*.json"):

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from sbg.errors import UserError
-from tests.datasets.writers import coco_contents, load, some_graphs, write_coco, write_json
+from tests.datasets.writers import coco_contents, distinct_graphs, load, some_graphs, write_coco, write_json
 
 
 def names(dataset):
@@ -19,7 +19,7 @@ def unsplit(folder, graphs):
 
 
 def test_a_seeded_split_is_stratified_and_leaves_each_predicate_in_train(tmp_path):
-    graphs = some_graphs(200)
+    graphs = distinct_graphs(200)
     for number, graph in enumerate(graphs):
         graph.relations = [(0, 1, 3 if number == 0 else 2 if number <= 20 else 1)]
     splits = load(unsplit(tmp_path, graphs)).splits
@@ -28,7 +28,7 @@ def test_a_seeded_split_is_stratified_and_leaves_each_predicate_in_train(tmp_pat
 
 
 def test_a_seeded_split_depends_on_neither_file_order_nor_unrelated_images(tmp_path):
-    graphs = some_graphs(30)
+    graphs = distinct_graphs(30)
     for graph in graphs[:5]:
         graph.relations = []
     expected = names(load(unsplit(tmp_path, graphs[5:])))

@@ -132,3 +132,14 @@ def test_object_ids_with_several_boxes_are_counted(tmp_path):
     edit_json(tmp_path / "scene_graphs.json", repeat_two_objects)
     assert graphs_of(dataset := load(tmp_path)) == clean
     assert dataset.repairs["object ids that carry several boxes: the first box is used"] == 1
+
+
+def test_a_nan_in_a_list_of_images_matters_only_in_a_field_that_is_read(tmp_path):
+    WRITERS["vg"](tmp_path, some_graphs())
+    clean, file = graphs_of(load(tmp_path)), tmp_path / "scene_graphs.json"
+    for position in (4, 0):
+        edit_json(file, lambda records, at=position: records[at]["objects"][0].update(area=float("nan")))
+        assert graphs_of(load(tmp_path)) == clean
+    edit_json(file, lambda records: records[0]["objects"][0].update(x=float("nan")))
+    with pytest.raises(UserError, match=r"\[0\]\.objects\[0\]\.x is nan"):
+        load(tmp_path)

@@ -40,6 +40,15 @@ def some_graphs(count=10):
     ]
 
 
+def distinct_graphs(count):
+    """Unlike `some_graphs`, which move by a pixel as a video's frames do, no two of these look alike."""
+    graphs = some_graphs(count)
+    for number, graph in enumerate(graphs):
+        lefts = [60 * ((number // 16**place + 5 * place * number) % 16) for place in range(3)]
+        graph.boxes = [(left, 2, left + 20, 30) for left in lefts]
+    return graphs
+
+
 def load(path, keep_unrelated=False, **options):
     return load_dataset(DataSettings(path=path, **options), keep_unrelated)
 

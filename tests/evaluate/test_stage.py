@@ -238,7 +238,7 @@ def test_dropped_pairs_mark_what_is_not_proven(tmp_path):
 
 def test_no_zero_shot_row_gives_an_empty_value(tmp_path):
     for shift, split in enumerate(["train", "test"]):
-        images = [image | {"gt_boxes": image["gt_boxes"] + shift} for image in draw_images(HEADER, 4)]
+        images = [image | {"gt_boxes": image["gt_boxes"] + 9 * shift} for image in draw_images(HEADER, 4)]
         cache = write_split(tmp_path / "cache.zarr", HEADER, split, images)
     evaluate(cache, out=tmp_path, report=False)
     assert "toy,none,,predcls,test,zR,20,,,\n" in (tmp_path / "metrics.csv").read_text()

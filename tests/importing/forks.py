@@ -19,6 +19,16 @@ class BoxList:
         self.triplet_extra_fields = []
 
 
+class Boxes:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+
+class Instances:
+    def __init__(self, image_size, **fields):
+        self._image_size, self._fields = image_size, fields
+
+
 def save(contents, path, package="maskrcnn_benchmark", zipped=True):
     """With BoxList under the module that `package` keeps it in."""
     name = f"{package}.structures.bounding_box"
@@ -57,6 +67,42 @@ def as_results(images):
             )
         )
     return {"groundtruths": true, "predictions": predicted}
+
+
+def as_detectron2_results(images):
+    """Classes and predicates count from 0, the background is last, and a size is height and width."""
+    results = as_results(images)
+    true = [
+        {
+            "gt_boxes": Boxes(each.bbox),
+            "labels": each.extra_fields["labels"] - 1,
+            "relation_tuple": each.extra_fields["relation_tuple"] - torch.tensor([0, 0, 1]),
+        }
+        for each in results["groundtruths"]
+    ]
+    predicted = [
+        {
+            "image_id": image["image_id"],
+            "instances": Instances(
+                each.size[::-1],
+                pred_boxes=Boxes(each.bbox),
+                pred_classes=each.extra_fields["pred_labels"] - 1,
+                scores=each.extra_fields["pred_scores"],
+            ),
+            "rel_pair_idxs": each.extra_fields["rel_pair_idxs"],
+            "pred_rel_scores": each.extra_fields["pred_rel_scores"].roll(-1, dims=1),
+        }
+        for image, each in zip(images, results["predictions"], strict=True)
+    ]
+    return {"groundtruths": true, "predictions": predicted}
+
+
+def as_sgg_benchmark_results(images, paths):
+    """Dictionaries with a path each, and no ground truth."""
+    return [
+        each.extra_fields | {"boxes": each.bbox, "image_size": each.size, "mode": "xyxy", "image_path": path}
+        for each, path in zip(as_results(images)["predictions"], paths, strict=True)
+    ]
 
 
 def write_results(folder, images, **options):

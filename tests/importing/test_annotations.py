@@ -7,11 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from sbg import Cache, CacheError, CacheWriter, Correction, UserError, fitting_splits
-from sbg.cache_schema.likeness import find_images
-from sbg.cache_schema.part import Annotation
-from sbg.importing.annotations import annotation_of, read_annotations
-from sbg.importing.numbering import Vocabulary, renumbered, require_alike
+from sbg import Cache, CacheWriter, Correction, UserError, fitting_splits
 from sbg.train_bgan import load_generators, train_bgan
 from tests.documented import ROOT, code_blocks
 from tests.importing.forks import (
@@ -21,6 +17,7 @@ from tests.importing.forks import (
     write_annotations,
     write_dictionary,
     write_results,
+    write_visual_info,
 )
 from tests.toy_outputs import folder_contents
 
@@ -107,25 +104,15 @@ def test_a_dictionary_that_the_images_contradict_is_refused(refused, imported, s
     assert folder_contents(Path("cache.zarr")) == before
 
 
-def test_without_shared_images_the_order_is_judged_by_the_triplets_or_named(sbg, refused, imported, splits):
-    imported(draw_images("test", 120))
+def test_without_shared_images_the_order_must_be_named(sbg, refused, imported, splits):
+    imported(splits["test"])
     train = {"train": splits["train"]}
     exchanged = write_annotations(Path("exchanged"), train, CLASSES, ["on", "under", "near", "chasing"])
-    assert "exchanged; give the model's own names" in refused("import", "--annotations", exchanged)
+    assert "nothing shows" in refused("import", "--annotations", exchanged)
     more = write_annotations(Path("more"), train, CLASSES, [*PREDICATES, "by"])
     assert "4 predicates and the annotations have 5" in refused("import", "--annotations", more)
-    shutil.copytree("cache.zarr", "copy.zarr")
-    assert "triplets fit" in sbg(
-        "import", "--annotations", write_annotations(DATA, train), "--cache", "copy.zarr"
-    )
     sbg("import", "--annotations", exchanged, "--dictionary", write_dictionary(Path("names.json")))
     assert_trained_on(splits["train"])
-
-
-def test_too_few_triplets_vouch_for_nothing(refused, imported, splits):
-    imported(splits["test"][:2])
-    data = write_annotations(DATA, {"train": splits["train"]})
-    assert "nothing shows" in refused("import", "--annotations", data)
 
 
 @pytest.mark.parametrize("read", [list, as_a_fork_reads])
@@ -133,21 +120,81 @@ def test_imported_images_are_never_trained_on(sbg, refused, imported, splits, re
     data = write_annotations(DATA, {"train": splits["train"], "test": splits["test"]})
     imported(read(splits["train"][:30]), "val")
     imported(read(splits["test"] + splits["train"][-1:]))
-    assert "1 of the 41 images of test are training images" in refused("import", "--annotations", data)
+    overlap = "of the 41 images of test, 1 are also in the train split of the annotations"
+    assert overlap in refused("import", "--annotations", data)
     shutil.rmtree("cache.zarr/test")
-    assert "30 of val" in sbg("import", "--annotations", data)
+    assert "lacks 30 images" in sbg("import", "--annotations", data)
     assert_trained_on(splits["train"][30:])
-    file = write_results(Path(), read(splits["test"] + splits["train"][-1:]))
-    assert "1 are also in train" in refused("import", file, "--split", "test")
+    assert overlap in refused("import", "test/eval_results.pytorch", "--split", "test")
     assert Cache("cache.zarr").begun_splits() == ["train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("order", "option", "train", "test", "said"),
+    [
+        (1, "--drop-shared", 150, 40, "not the published test set"),
+        (-1, "--drop-shared", 149, 41, "these figures are too high"),
+        (1, "--allow-overlap", 150, 41, "1 of the 41 images of test seem to be in train"),
+        (-1, "--allow-overlap", 150, 41, "1 of the 41 images of test seem to be in train"),
+    ],
+)
+def test_each_advised_option_lets_a_training_image_of_the_annotations_in(
+    sbg, refused, splits, order, option, train, test, said
+):
+    file = write_results(Path(), splits["test"] + splits["train"][:1])
+    first, second = [("--annotations", write_annotations(DATA, splits)), (file, "--split", "test")][::order]
+    sbg("import", *first)
+    assert option in refused("import", *second)
+    sbg("import", *second, option)
+    assert [Cache("cache.zarr").manifest(split).images for split in ("train", "test")] == [train, test]
+    assert said in sbg("eval", "--no-report")
 
 
 def test_a_resized_copy_of_val_in_test_is_refused(refused, imported, splits):
     imported(as_a_fork_reads(splits["test"][:5]), "val")
-    imported(splits["test"])
-    assert "5 of the 40 images of test are also in val" in refused(
-        "import", "--annotations", write_annotations(DATA, splits)
-    )
+    file = write_results(Path(), splits["test"])
+    assert "of the 40 images of test, 5 are also in val" in refused("import", file, "--split", "test")
+
+
+@pytest.mark.parametrize(("given", "named"), [("val", "test"), ("test", "val")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_val_that_is_the_annotations_test_is_refused_and_so_is_the_reverse(
+    sbg, refused, splits, given, named, order
+):
+    file = write_results(Path(), as_a_fork_reads(splits[given]))
+    first, second = [("--annotations", write_annotations(DATA, splits)), (file, "--split", named)][::order]
+    sbg("import", *first)
+    before = folder_contents(Path("cache.zarr"))
+    assert f"imported as {named} are the {given} split of the annotations" in refused("import", *second)
+    assert folder_contents(Path("cache.zarr")) == before
+
+
+def test_part_of_test_may_be_val_and_a_val_may_stand_in_for_a_missing_test(imported, splits):
+    imported(splits["test"], "test", "--hold-out", 25, "--annotations", write_annotations(DATA, splits))
+    assert_trained_on(splits["train"])
+    shutil.rmtree("cache.zarr")
+    without_test = write_annotations(Path("other"), {"train": splits["train"], "val": splits["val"]})
+    imported(splits["val"], "test", "--annotations", without_test)
+    assert_trained_on(splits["train"])
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_frames_of_a_fixed_camera_are_no_training_images(sbg, splits, is_named):
+    rng, (scene, *_) = np.random.default_rng(0), splits["train"]
+    frames = [
+        scene
+        | {"image_id": f"frame{number}", "gt_boxes": scene["gt_boxes"].round() + rng.integers(-1, 2, (4, 4))}
+        | {"gt_relations": np.array([[0, 1, rng.integers(1, 5)]])}
+        for number in range(300)
+    ]
+    test = [frame | {"gt_boxes": frame["gt_boxes"] - (0, 0, 1, 1)} for frame in frames[240:]]
+    file = write_results(Path(), test)
+    if is_named:
+        write_visual_info(Path(), test)
+    data = write_annotations(DATA, {"train": frames[:240], "test": frames[240:]})
+    assert "train holds 240 images" in sbg("import", file, "--split", "test", "--annotations", data)
+    train_bgan("cache.zarr", **SMALL)
+    assert "60 images" in sbg("eval", "--no-report")
 
 
 def test_a_data_set_without_splits_gives_all_that_was_not_imported(sbg, imported, splits):
@@ -158,10 +205,6 @@ def test_a_data_set_without_splits_gives_all_that_was_not_imported(sbg, imported
 
 def test_annotations_may_come_first_and_be_replaced(sbg, refused, imported, splits):
     sbg("import", "--annotations", write_annotations(DATA, splits))
-    exchanged = [image | {"gt_labels": 6 - image["gt_labels"]} for image in splits["test"]]
-    assert "otherwise than the annotations" in refused(
-        "import", write_results(Path(), exchanged), "--split", "test"
-    )
     detected = [image | {"boxes": image["gt_boxes"] + 3} for image in splits["val"][:3]]
     imported(detected, "val", "--name", "mine")
     assert repr(Cache("cache.zarr")).endswith("mine, sgdet; train, val>")
@@ -224,44 +267,15 @@ def test_a_cache_with_features_takes_annotations_but_one_with_the_models_train_d
     assert "comes from the model" in refused("import", "--annotations", DATA)
 
 
-def test_images_are_found_as_a_plain_loop_finds_them(splits):
-    def annotations(images):
-        return [
-            Annotation(*map(image.get, ("size", "gt_boxes", "gt_labels", "gt_relations"))) for image in images
-        ]
-
-    def has_every_box(image, other):
-        ours, theirs = (each.boxes / np.tile(each.size, 2) for each in (image, other))
-        return all(any(np.abs(box - twin).max() < 0.005 for twin in theirs) for box in ours)
-
-    known, images = (
-        annotations(splits["train"]),
-        annotations(as_a_fork_reads(splits["val"] + splits["train"][::3])),
-    )
-    expected = [[row for row, other in enumerate(known) if has_every_box(image, other)] for image in images]
-    assert [[match.row for match in found] for found in find_images(images, known)] == expected
-    assert sum(map(len, expected)) == 50
-    wrongly_sized = [image._replace(size=(500, 500)) for image in known[:9]]
-    assert [found[0].row for found in find_images(wrongly_sized, known)] == list(range(9))
-
-
-def test_a_released_cache_of_annotations_still_gives_its_results(sbg, splits):
-    shutil.unpack_archive(ROOT / "tests" / "released" / "imported" / "cache-version-3.zip")
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_released_cache_of_annotations_still_gives_its_results(sbg, splits, version):
+    shutil.unpack_archive(ROOT / "tests" / "released" / "imported" / f"cache-version-{version}.zip")
     assert "is whole" in sbg("cache", "verify")
-    assert "format version 3" in sbg("cache", "info")
+    assert f"format version {version}" in sbg("cache", "info")
+    sbg("import", write_results(Path(), draw_images("more", 9)), "--split", "more")
     sbg("eval", "--no-report")
     again, released = (pd.read_csv(file).iloc[:, :8] for file in ("results/metrics.csv", "metrics.csv"))
     assert "sbg-balanced" in set(released["method"])
-    # `dlfe` was left out then.
-    pd.testing.assert_frame_equal(again.query("method != 'dlfe'").reset_index(drop=True), released)
-
-
-def test_real_triplets_fit_their_own_numbering_and_no_other(shared):
-    dataset = read_annotations(shared / "data" / "vg-h5-indoor")
-    train, test = (list(map(annotation_of, dataset.splits[split])) for split in ("train", "test"))
-    names = Vocabulary(dataset.classes, dataset.predicates)
-    require_alike(test, train, names)
-    classes, predicates = (np.arange(len(each)) for each in names)
-    shifted = [renumbered(image, classes, np.append(0, np.roll(predicates[1:], 1))) for image in test]
-    with pytest.raises(CacheError, match="number each predicate otherwise"):
-        require_alike(shifted, train, names)
+    # Version 3 left `dlfe` out.
+    again = again[again["method"].isin(released["method"])]
+    pd.testing.assert_frame_equal(again.reset_index(drop=True), released)

@@ -109,7 +109,7 @@ def test_look_alikes_pass(images, write, name, change):
     ("change", "options"),
     [
         (lambda z: 1 / (1 + np.exp(-z)), {"score_kind": "sigmoid"}),
-        (lambda z: softmax(z)[:, 1:], {"has_background": False}),
+        (lambda z: softmax(z)[:, 1:], {"has_background": False, "score_kind": "softmax"}),
     ],
     ids=["sigmoid", "the background cut off"],
 )
@@ -137,7 +137,7 @@ def test_a_background_among_the_names(images, write):
         write(rolled, predicates=[*PREDICATES, "background"])
     assert write(rolled, predicates=[*PREDICATES, "background"], background="last").header == clean
     with pytest.raises(CacheError, match="background in the first column"):
-        write(images, predicates=[*PREDICATES, "spare"], has_background=False)
+        write(images, predicates=[*PREDICATES, "spare"], has_background=False, score_kind="softmax")
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_a_refused_import_is_not_in_the_way_of_the_next(images, tmp_path, sbg, r
     monkeypatch.setattr("sbg.importing.writer.PART_IMAGES", 4)
     file = save_npz(tmp_path / "out.npz", changed(images, "logits", lambda z: softmax(z)[:, 1:]))
     command = ("import", file, "--cache", tmp_path / "c", "--split", "val", "--task", "predcls")
-    assert "--probabilities" in refused(*command)
+    assert "--probabilities" in refused(*command, "--scores", "softmax")
     assert Cache.find(tmp_path / "c") is None
     assert "30 images" in sbg(*command, "--probabilities")
 
@@ -217,3 +217,58 @@ def test_a_long_loop_is_stopped_early_and_stays_refused(images, tmp_path, monkey
     assert refusals == 21
     with pytest.raises(CacheError, match="probabilities"):
         writer.close()
+
+
+def test_logits_without_a_background_need_their_kind(images, write):
+    bare = changed(images, "logits", lambda z: z[:, 1:])
+    with pytest.raises(CacheError, match="--scores softmax or --scores sigmoid"):
+        write(bare, has_background=False)
+    assert write(bare, has_background=False, score_kind="sigmoid").header.score_kind == "sigmoid"
+    # Only the related pairs of these sigmoids sum to more than 1.
+    sigmoids = changed(images, "logits", lambda z: np.where(z[:, :1] < 0, 0.4, 0.01) + softmax(z[:, 1:]) / 10)
+    with pytest.raises(CacheError, match="--scores sigmoid"):
+        write(sigmoids, has_background=False, probabilities=True)
+
+
+@pytest.mark.parametrize("predicates", [[*PREDICATES[:-1], "none"], ["unrelated", *PREDICATES[1:]]])
+def test_a_predicate_with_a_column_of_its_own_is_real(images, write, predicates):
+    assert list(write(images, predicates=predicates).header.predicates[1:]) == predicates
+
+
+def detected(images, **changes):
+    images = [
+        image | {"boxes": image["gt_boxes"] + 1, "labels": image["gt_labels"], "scores": np.ones(4)}
+        for image in images
+    ]
+    for name, change in changes.items():
+        images = changed(images, name, change)
+    return images
+
+
+@pytest.mark.parametrize(
+    ("changes", "evidence"),
+    [
+        ({"boxes": lambda boxes: boxes / 3}, "resized by 0.34"),
+        ({"boxes": lambda boxes: boxes * 0.75}, "resized by 0.76"),
+        ({"boxes": lambda boxes: boxes[:, [0, 1, 0, 1]] + (0, 0, 9, 9)}, "finds only 0 of the"),
+        ({"labels": lambda labels: labels % 3 * 0}, "finds only 0 of the"),
+        ({"logits": lambda z: z[:, [0, 5, 2, 3, 4, 1]]}, "is right for only 0 of 90 annotated pairs"),
+    ],
+    ids=["shrunk", "a little shrunk", "other boxes", "other classes", "other predicates"],
+)
+def test_outputs_that_hardly_ever_meet_their_ground_truth_are_refused(images, write, changes, evidence):
+    with pytest.raises(CacheError, match=f"{evidence}.*--allow-low-scores"):
+        write(detected(images, **changes), task="sgdet")
+    (warning,) = evaluate(write(detected(images, **changes), task="sgdet", allow_low_scores=True)).warnings
+    assert evidence in warning
+
+
+def test_a_weak_model_and_a_small_split_pass(images, write):
+    rng = np.random.default_rng(0)
+    weak = detected(
+        images,
+        labels=lambda labels: np.where(rng.random(4) < 0.15, labels, 0),
+        logits=lambda z: rng.normal(size=z.shape),
+    )
+    assert write(weak, task="sgdet").manifest("test").warnings == []
+    assert write(detected(images[:3], labels=np.zeros_like), task="sgdet").manifest("test").warnings == []

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from sbg import Cache
-from tests.toy_outputs import folder_contents, save_npz, toy_image
+from tests.importing.forks import write_dictionary
+from tests.toy_outputs import CLASSES, PREDICATES, folder_contents, save_npz, toy_image
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def command(tmp_path):
 def test_names_are_kept_and_serve_later_splits(arrays, command, sbg, tmp_path):
     names = {"class_names": ["猫", "b", "c"], "image_ids": np.array([b"x", b"y", b"z"])}
     sbg(*command(arrays | names, "train"), "--name", "mine")
-    sbg(*command(arrays | {"gt_boxes": arrays["gt_boxes"] + 1}))
+    sbg(*command(arrays | {"gt_boxes": arrays["gt_boxes"] + 9}))
     cache = Cache(tmp_path / "c")
     assert (cache.header.model, cache.header.classes[1:]) == ("mine", ("猫", "b", "c"))
     assert next(cache.parts("train")).image_ids == ("x", "y", "z")
@@ -43,7 +44,7 @@ def test_names_are_kept_and_serve_later_splits(arrays, command, sbg, tmp_path):
 
 def test_given_training_triplets_replace_derived_ones(arrays, command, sbg, tmp_path):
     sbg(*command(arrays, "train"))
-    sbg(*command(arrays | {"gt_boxes": arrays["gt_boxes"] + 1, "train_triplets": [[1, 2, 3]]}))
+    sbg(*command(arrays | {"gt_boxes": arrays["gt_boxes"] + 9, "train_triplets": [[1, 2, 3]]}))
     assert Cache(tmp_path / "c").seen_triplets().tolist() == [[1, 2, 3]]
 
 
@@ -80,3 +81,18 @@ def test_a_cut_file_is_refused(arrays, command, refused, tmp_path):
     arguments = command(arrays)
     (tmp_path / "out.npz").write_bytes((tmp_path / "out.npz").read_bytes()[:900])
     assert "not a whole .npz" in refused(*arguments)
+
+
+def test_the_options_that_messages_advise_work_for_an_npz(arrays, command, sbg, refused, tmp_path):
+    dictionary = write_dictionary(tmp_path / "names.json", CLASSES, PREDICATES)
+    assert "lacks the first 1 of its 3" in sbg(*command(arrays), "--hold-out", 1, "--dictionary", dictionary)
+    assert list(Cache(tmp_path / "c").header.predicates[1:]) == PREDICATES
+    assert "--drop-shared" in refused(*command(arrays, "other"))
+    assert "other holds 2 images" in sbg(*command(arrays, "other"), "--drop-shared")
+
+
+def test_the_count_says_whether_none_is_a_real_name(arrays, command, sbg, tmp_path):
+    names = {"class_names": ["N/A", "b", "c"], "predicate_names": [*"abcd", "none"]}
+    sbg(*command(arrays | names))
+    header = Cache(tmp_path / "c").header
+    assert [list(header.classes[1:]), list(header.predicates[1:])] == list(names.values())

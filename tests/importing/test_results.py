@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from sbg import Cache
-from sbg.importing.npz import _images
+from sbg.importing.npz import _image
 from tests.importing.forks import (
     CLASSES,
     PREDICATES,
     BoxList,
     as_results,
+    as_sgg_benchmark_results,
     save,
     write_annotations,
     write_dictionary,
@@ -46,7 +47,7 @@ def test_the_golden_cases_give_the_evaluators_figures(shared, sbg, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     arrays = dict(np.load(shared / "reference" / "metrics" / f"{case}.npz"))
     expected = json.loads((shared / "reference" / "metrics" / "expected.json").read_text())[case]
-    images = [image | {"size": image["size"].tolist()} for image in _images(arrays)]
+    images = [_image(arrays, row) | {"size": size.tolist()} for row, size in enumerate(arrays["image_sizes"])]
     sbg("import", write_results(tmp_path, images, zipped=zipped), "--split", "test")
     assert Cache("cache.zarr").header.task == case.replace("facc", "sgcls")
     if case != "facc":
@@ -196,7 +197,7 @@ def test_names_come_from_visual_info_and_the_dictionary(sbg, refused, splits):
     write_dictionary(wrong, CLASSES, PREDICATES[1:])
     assert "has 3 predicates" in refused("import", FILE, "--split", "test", "--dictionary", wrong)
     sbg("import", FILE, "--split", "test")
-    assert (stored().image_ids[1], stored().file_names[1]) == ("test1", "test1.jpg")
+    assert (stored().image_ids[1], stored().file_names[1]) == ("test1", "/data/test1.jpg")
     assert Cache("cache.zarr").header.classes[1:] == tuple(CLASSES)
     val = write_results(Path("val"), splits["val"])
     sbg("import", val, "--split", "val", "--dictionary", write_dictionary(Path("right.json")))
@@ -219,7 +220,7 @@ def test_a_later_file_may_have_more_classes_and_a_refused_one_leaves_nothing(sbg
 def test_a_val_inside_test_is_refused_or_kept_apart(sbg, refused, splits):
     test, val = write_results(Path("test"), splits["test"]), write_results(Path("val"), splits["test"][:25])
     sbg("import", val, "--split", "val")
-    assert "25 of its 40 images are also in val" in refused("import", test, "--split", "test")
+    assert "of the 40 images of test, 25 are also in val" in refused("import", test, "--split", "test")
     assert "not the published test set" in sbg("import", test, "--split", "test", "--drop-shared")
     assert "not the published test set" in sbg("eval", "--no-report")
     dropped = stored().arrays(), stored("val").arrays()
@@ -288,3 +289,99 @@ def test_a_cut_file_is_refused(refused, splits, zipped):
     for length in (0, 200, len(whole) - 50):
         FILE.write_bytes(whole[:length])
         assert "cut short" in refused("import", FILE, "--split", "test")
+
+
+def move_background_last(true, predicted):
+    predicted.extra_fields["pred_rel_scores"] = predicted.extra_fields["pred_rel_scores"].roll(-1, dims=1)
+
+
+def count_classes_from_0(true, predicted):
+    for each, name in ((true, "labels"), (predicted, "pred_labels")):
+        each.extra_fields[name] = each.extra_fields[name] - 1
+
+
+def count_predicates_from_0(true, predicted):
+    true.extra_fields["relation_tuple"] = true.extra_fields["relation_tuple"] - torch.tensor([0, 0, 1])
+
+
+def write_true_boxes_as_fractions(true, predicted):
+    true.bbox = true.bbox / torch.tensor(true.size * 2)
+
+
+def write_sizes_for_corners(true, predicted):
+    predicted.bbox = torch.hstack([predicted.bbox[:, :2], predicted.bbox[:, 2:] - predicted.bbox[:, :2]])
+
+
+@pytest.mark.parametrize(
+    ("change", "option"),
+    [
+        (move_background_last, "--background last"),
+        (count_classes_from_0, "--first-class 0"),
+        (count_predicates_from_0, "--first-predicate 0"),
+        (write_true_boxes_as_fractions, "--gt-box-format normalized-xyxy"),
+        (write_sizes_for_corners, "--box-format xywh"),
+    ],
+)
+def test_the_option_that_a_refusal_advises_gives_the_clean_cache(sbg, refused, splits, change, option):
+    sbg("import", write_results(Path("clean"), splits["test"]), "--split", "test", "--cache", "clean.zarr")
+    results = as_results(splits["test"])
+    for image in zip(*results.values(), strict=True):
+        change(*image)
+    assert option in refused("import", save(results, FILE), "--split", "test")
+    sbg("import", FILE, "--split", "test", *option.split())
+    for name, array in next(Cache("clean.zarr").parts("test")).arrays().items():
+        np.testing.assert_allclose(getattr(stored(), name), array, atol=1e-3)
+
+
+def test_scores_without_a_background_column(sbg, refused, splits):
+    results = as_results(splits["test"])
+    for fields in (each.extra_fields for each in results["predictions"]):
+        fields["pred_rel_scores"] = fields["pred_rel_scores"][:, 1:].logit()
+    assert "--background none" in refused("import", save(results, FILE), "--split", "test")
+    assert "--scores sigmoid" in refused("import", FILE, "--split", "test", "--background", "none")
+    sbg("import", FILE, "--split", "test", "--background", "none", "--scores", "sigmoid")
+    np.testing.assert_array_equal(stored().logits, joined(results))
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("/data/video1/{}.jpg", None),
+        ("C:\\data\\video1\\{}.jpg", None),
+        ("video1/{}.jpg", None),
+        ("{}.jpg", "fits several images of the annotations"),
+        ("/data/video9/{}.jpg", "the annotations have no relations for /data/video9/0.jpg"),
+    ],
+)
+def test_an_image_is_named_by_its_path(sbg, refused, splits, path, cause):
+    for number, image in enumerate(splits["test"]):
+        image["image_id"] = f"video{number // 10}/{number % 10}"
+    video = splits["test"][10:20]
+    save(as_sgg_benchmark_results(video, map(path.format, range(10))), FILE)
+    data = write_annotations(Path("data"), splits)
+    command = (
+        "import",
+        FILE,
+        "--split",
+        "test",
+        "--annotations",
+        data,
+        "--dictionary",
+        data / "GQA_200_ID_Info.json",
+    )
+    if cause:
+        assert cause in refused(*command)
+    else:
+        sbg(*command)
+        np.testing.assert_array_equal(
+            stored().gt_relations, np.vstack([each["gt_relations"] for each in video])
+        )
+
+
+def test_a_base_name_of_the_annotations_that_fits_several_predictions_is_refused(refused, splits):
+    save(as_sgg_benchmark_results(splits["test"][:2], ["a/test0.jpg", "b/test0.jpg"]), FILE)
+    data = write_annotations(Path("data"), splits)
+    options = "--annotations", data, "--dictionary", data / "GQA_200_ID_Info.json"
+    assert "'test0.jpg' of the annotations fits several" in refused(
+        "import", FILE, "--split", "test", *options
+    )

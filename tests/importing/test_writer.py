@@ -69,7 +69,7 @@ def test_wide_features_share_one_projection_of_512_bytes(tmp_path, rng):
     image = toy_image(rng, 0, feature_width=700)
     for shift, split in enumerate(["test", "train"]):
         with toy_writer(tmp_path / "c", split) as writer:
-            writer.add(**image | {"gt_boxes": image["gt_boxes"] + shift})
+            writer.add(**image | {"gt_boxes": image["gt_boxes"] + 9 * shift})
     cache = Cache(tmp_path / "c")
     test, train = (next(cache.parts(split, {"union_features"})).union_features for split in ("test", "train"))
     assert test[0].nbytes == 512
@@ -149,13 +149,13 @@ def test_of_two_interleaved_writers_the_first_to_finish_holds(tmp_path, rng):
     [
         ("test", {}, "already has a split test"),
         ("val", {"model": "other"}, "different model"),
-        ("val", {"predicates": PREDICATES[::-1]}, "different predicates"),
+        ("val", {"predicates": PREDICATES[::-1]}, "predicate 1 is 'on' in"),
         ("../val", {}, "cannot name a split"),
         ("generators", {}, "cannot name a split"),
     ],
 )
 def test_nothing_else_mixes_into_a_cache(tmp_path, rng, split, options, cause):
-    location = write_toy_cache(tmp_path / "c", [("test", 2)])
+    location = write_toy_cache(tmp_path / "c", [("test", 2)], model="mine")
     before = folder_contents(tmp_path)
     with pytest.raises(CacheError, match=cause):
         toy_writer(location, split, **options).add(**toy_image(rng, 0))

@@ -142,7 +142,7 @@ def test_known_images_keep_their_split_and_new_ones_get_their_share(sbg):
         album.add(1)
         sbg("init", "data", *NO_PIXELS, "--force")
         assert before.items() < homes(album).items()
-    assert list(map(len, saved_split().values())) == [29, 6, 15]
+    assert list(map(len, saved_split().values())) == [30, 6, 14]
 
 
 def test_images_are_known_when_renumbered_edited_or_copied(sbg):

@@ -166,7 +166,7 @@ def test_nothing_but_an_images_own_output_is_overwritten(sbg):
         shutil.copy("new.png", name)
     Path("in/a.json").write_text("mine")
     for _ in range(2):
-        sbg("predict", "in", "in/a.png", "--out", "in", *given("a.png"))
+        sbg("predict", "in", "in/a.png", "--out", "in", *given("a.png", "deeper/a.png"))
     assert [read(f"in/a-{number}.json")["picture"] for number in (2, 3)] == ["a.png", "deeper/a.png"]
     assert len(list(Path("in").glob("*.json"))) == 3
     assert Path("in/a.json").read_text() == "mine"
@@ -204,6 +204,15 @@ def test_wrong_boxes_are_named(refused, entry, message):
         "predict", "new.png", "--out", "out", *given("new.png", **entry)
     )
     assert not list(Path().glob("out/*"))
+
+
+def test_a_base_name_that_fits_several_images_is_refused(sbg, refused):
+    for folder in ("frames/a", "frames/b"):
+        Path(folder).mkdir(parents=True)
+        shutil.copy("new.png", folder)
+    assert "'new.png' fits several images" in refused("predict", "frames", "--out", "out", *given("new.png"))
+    sbg("predict", "frames", "--out", "out", *given("a/new.png", "b/new.png"))
+    assert len(list(Path("out").glob("*.json"))) == 2
 
 
 def test_boxes_and_labels_in_other_conventions(sbg, refused):

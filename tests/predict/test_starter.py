@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 import networkx
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from sbg import starter
 from sbg.cache_schema import Lineage
-from sbg.cache_schema.images import is_among
 from sbg.datasets import image_digests, load_dataset
 from sbg.models.detectors import matched
 from sbg.models.detectors.hub import DEFAULT_DETECTOR, HubDetector
@@ -167,7 +167,10 @@ def test_it_cannot_be_scored_on_images_that_it_has_met(shared, sbg, refused):
         load_generator(starter.GENERATOR).lineage,
     )
     for lineage in lineages:
-        met = {name: is_among(image_digests(own), lineage.fitted_on).mean() for name, own in splits.items()}
+        met = {
+            name: np.isin(image_digests(own)[:, 0], lineage.fitted_on[:, 0]).mean()
+            for name, own in splits.items()
+        }
         assert met == {"train": 1, "val": 1, "test": 0}
 
     names = json.loads((data / "split-all.json").read_bytes())

@@ -82,7 +82,7 @@ def edit_settings(entries, config="sbg.toml"):
     document = tomlkit.parse(Path(config).read_text())
     for entry, value in entries.items():
         section, name = entry.split(".")
-        document[section].pop(name, None)
+        document.setdefault(section, tomlkit.table()).pop(name, None)
         if value is not None:
             document[section][name] = value
     Path(config).write_text(tomlkit.dumps(document))

@@ -1,0 +1,28 @@
+"""Which splits of a cache a correction was fitted on, and whether they are still there."""
+
+from sbg.cache_schema import Cache, Lineage
+
+
+def fit_lineage(cache: Cache, *splits: str) -> Lineage:
+    """The record of something that is fitted on `splits` as they are now."""
+    inputs = {f"{split} split": cache.manifest(split).digest for split in splits}
+    for split in splits if "model" in cache.header.fingerprints else ():
+        # With these a project can tell that the data has changed, even if the split is gone by then.
+        inputs |= (cache.manifest(split).lineage or Lineage()).inputs
+    lineage = Lineage(
+        inputs=inputs,
+        approximate=any(map(cache.drops_pairs, splits)),
+    )
+    return lineage.with_images(*map(cache.images, splits))
+
+
+def replaced_split(cache: Cache, lineage: Lineage) -> str | None:
+    """A split of `cache` that is no longer the one which `lineage` records.
+
+    Deleting a split to save space changes nothing, unless it was all that tied a fit to its model: an
+    imported cache has no fingerprint of that.
+    """
+    present = {f"{split} split": cache.manifest(split).digest for split in cache.splits()}
+    if "model" not in cache.header.fingerprints:
+        present.setdefault("train split", "deleted")
+    return next((name.removesuffix(" split") for name in lineage.changed_inputs(present.get)), None)

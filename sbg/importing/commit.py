@@ -1,0 +1,130 @@
+"""Making an import part of a cache. All that can be refused is refused before anything is committed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sbg.cache_schema import Cache, Coverage, Lineage, Manifest, Part, SplitWriter, TrainingStatistics
+from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.images import AnnotatedImage
+from sbg.cache_schema.part import Array
+from sbg.cache_schema.split_writer import PART_IMAGES
+from sbg.cache_schema.weights import digest_tensors
+from sbg.console import progress
+from sbg.errors import CacheError
+from sbg.importing.annotations import ImportedAnnotations, record_without_logits
+from sbg.importing.plan import NewSplit, Plan, plan_import
+
+
+@dataclass(frozen=True)
+class StagedSplit:
+    """A split whose parts are stored, but which no reader sees yet.
+
+    Attributes:
+        source: a digest of the outputs; empty if it is not known.
+        parts: the name of each part, with its number of images.
+        cache_tables: the projection of the features, for a cache that has no outputs yet.
+        seen_triplets: those that the user gave.
+    """
+
+    split: NewSplit
+    source: str
+    parts: dict[str, int]
+    coverage: Coverage
+    lineage: Lineage
+    cache_tables: Mapping[str, Array]
+    seen_triplets: Array | None
+
+
+def commit(
+    location: Path | str, staged: Sequence[StagedSplit], given: ImportedAnnotations | None
+) -> dict[str, Manifest]:
+    """Commit the `staged` splits and the `given` annotations, and return the manifest of each."""
+    cache = Cache.find(location)
+    plan = plan_import(cache, [each.split for each in staged], given)
+    cache = cache or Cache.open_or_create(location, plan.header, {})
+    parts = {each.split.name: _without_dropped(cache, each, plan.dropped[each.split.name]) for each in staged}
+    train = (
+        _stage_train(cache, plan, plan.annotations, is_given=given is not None) if plan.annotations else None
+    )
+
+    # Train is withdrawn first, so that a kill never leaves its numbers under the names of another order.
+    if train:
+        cache.withdraw_split("train")
+    cache.replace_header(plan.header, staged[0].cache_tables if staged else {})
+    manifests = {"train": train.writer.finish(train.parts, "annotated", train.tables)} if train else {}
+    for each in staged:
+        manifests[each.split.name] = _finish(cache, each, parts[each.split.name], plan)
+    return manifests
+
+
+@dataclass(frozen=True)
+class _StagedTrain:
+    writer: SplitWriter
+    parts: Sequence[str]
+    tables: dict[str, Array]
+
+
+def _stage_train(
+    cache: Cache, plan: Plan, annotations: ImportedAnnotations, is_given: bool
+) -> _StagedTrain | None:
+    """Store the training images of the annotations beside any earlier ones. None if nothing has changed."""
+    tables = _statistics(plan.header.num_predicates, plan.train) | annotations.tables()
+    source = digest(
+        [[(image.image_id, image.digest) for image in plan.train], digest_tensors(sorted(tables.items()))]
+    )
+    lineage = _with_notes(
+        Lineage(settings=annotations.settings(), inputs={"annotations": source}), plan, "train"
+    )
+    writer = SplitWriter(cache, "train", source, lineage)
+    # Annotations that are given again are written again, which repairs any damage.
+    if not is_given and (held := cache.manifest("train")).source == source:
+        return None if held.lineage == lineage else _StagedTrain(writer, held.parts, tables)
+    parts: list[str] = []
+    for start in progress(range(0, len(plan.train), PART_IMAGES), "Writing train"):
+        records = [
+            record_without_logits(plan.header, image) for image in plan.train[start : start + PART_IMAGES]
+        ]
+        parts.append(writer.write(len(parts), Part.join(records)))
+    return _StagedTrain(writer, parts, tables)
+
+
+def _without_dropped(cache: Cache, staged: StagedSplit, dropped: set[int]) -> list[str]:
+    """The names of the split's parts, once those with a `dropped` row have been written again without it."""
+    writer = SplitWriter(cache, staged.split.name, staged.source)
+    parts, start = [], 0
+    for position, (name, count) in enumerate(staged.parts.items()):
+        kept = [row for row in range(count) if start + row not in dropped]
+        if len(kept) == count:
+            parts.append(name)
+        elif kept:
+            parts.append(writer.write(position, cache.read_part(staged.split.name, name).select(kept)))
+        start += count
+    return parts
+
+
+def _finish(cache: Cache, staged: StagedSplit, parts: list[str], plan: Plan) -> Manifest:
+    name, tables = staged.split.name, {}
+    if name == "train":
+        kept = [image for row, image in enumerate(staged.split.images) if row not in plan.dropped[name]]
+        tables = _statistics(plan.header.num_predicates, kept)
+    if staged.seen_triplets is not None:
+        tables["seen_triplets"] = staged.seen_triplets
+    writer = SplitWriter(cache, name, staged.source, _with_notes(staged.lineage, plan, name))
+    manifest = writer.finish(parts, staged.coverage, tables)
+    if not staged.source and list(manifest.parts) != parts:
+        raise CacheError(f"{cache.location}: another writer finished split {name} first")
+    return manifest
+
+
+def _statistics(num_predicates: int, images: Sequence[AnnotatedImage]) -> dict[str, Array]:
+    statistics = TrainingStatistics(num_predicates)
+    for image in images:
+        statistics.add(image.labels, image.relations)
+    return statistics.tables()
+
+
+def _with_notes(lineage: Lineage, plan: Plan, split: str) -> Lineage:
+    added = {"notes": plan.notes[split], "warnings": plan.warnings[split]}
+    lines = {kind: [*own, *lineage.settings.get(kind, ())] for kind, own in added.items()}
+    return lineage.model_copy(update={"settings": lineage.settings | lines})

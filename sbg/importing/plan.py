@@ -1,0 +1,225 @@
+"""What an import will change in a cache, or why it is refused. Nothing is written here.
+
+The plan follows from all that the cache would then hold, so the order of the imports does not matter.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sbg.cache_schema import Cache, Header
+from sbg.cache_schema.header import FITTED_SPLITS, FORMAT_VERSION
+from sbg.cache_schema.images import AnnotatedImage
+from sbg.conventions import flag
+from sbg.errors import CacheError
+from sbg.importing.annotations import ImportedAnnotations
+from sbg.importing.headers import UNNAMED_MODEL, joined_header, names_of, stated_header
+from sbg.importing.numbering import Twins, find_twins, in_model_numbers
+from sbg.overlap import find_shared
+from sbg.overlap.splits import describe_overlap, must_be_apart, shared_rows
+
+NOT_PUBLISHED = (
+    "so it is not the published test set, and its figures compare only with those of these images."
+)
+
+# Part of a test split may serve as val, as in GQA-200. Nearly all of it cannot.
+_NEARLY_ALL = 0.9
+
+Images = Sequence[AnnotatedImage]
+
+
+@dataclass(frozen=True)
+class NewSplit:
+    """A split of a model's outputs that is about to be committed.
+
+    Attributes:
+        header: what the outputs and the user state. A name that is not stated is its number.
+    """
+
+    name: str
+    header: Header
+    images: Images
+    drop_shared: bool = False
+    allow_overlap: bool = False
+
+
+@dataclass
+class Plan:
+    """What the cache will hold.
+
+    Attributes:
+        dropped: for each new split, the rows that it loses because another split has those images.
+        notes, warnings: for each split, what the reader of a table should know.
+        annotations: the data set that split train comes from, if it does.
+        train: its training images in the model's numbers, without those that were imported.
+    """
+
+    header: Header
+    dropped: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    warnings: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    annotations: ImportedAnnotations | None = None
+    train: list[AnnotatedImage] = field(default_factory=list)
+
+
+def plan_import(cache: Cache | None, new: Sequence[NewSplit], given: ImportedAnnotations | None) -> Plan:
+    """Plan to add the `new` splits, and the annotations if they are `given`, to `cache`."""
+    finished = cache.splits() if cache else []
+    has_model_train = "train" in finished and not (cache and cache.has_annotations_as_train())
+    if given and (
+        has_model_train
+        or (cache and cache.header.fingerprints)
+        or any(split.name == "train" for split in new)
+    ):
+        raise CacheError(
+            "split train comes from the model, which is more than annotations give; leave --annotations "
+            "out, or choose another --cache"
+        )
+    stored = ImportedAnnotations.from_cache(cache) if cache else None
+    annotations = given or stored
+    # An unfinished import of annotations alone has stated nothing.
+    header = stated_header(cache) if cache and (new or set(finished) - {"train"}) else None
+    for split in new:
+        header = joined_header(header, split.header, cache.location if cache else "")
+
+    imported: dict[str, Images] = {
+        name: cache.annotations(name)
+        for name in finished
+        if cache and name not in (split.name for split in new) and not (annotations and name == "train")
+    }
+    allowing = {name for name in imported if cache and cache.manifest(name).allows_overlap}
+    allowing |= {split.name for split in new if split.allow_overlap}
+    plan = Plan(header or Header(model=UNNAMED_MODEL, task="predcls", classes=(), predicates=()))
+    for split in new:
+        _separate(plan, split, imported, allowing)
+        imported[split.name] = split.images
+    if annotations:
+        stated = names_of(header) if header else None
+        if annotations.model_names:
+            origins = "the imported results", "the dictionary"
+            stated = stated.merged(annotations.model_names, origins) if stated else annotations.model_names
+        plan.annotations = annotations.with_model_names(stated)
+        _derive_train(
+            plan, plan.annotations, imported, allowing, {split.name for split in new if split.drop_shared}
+        )
+    return plan
+
+
+def _separate(plan: Plan, split: NewSplit, imported: dict[str, Images], allowing: set[str]) -> None:
+    """Refuse the images of `split` that an `imported` split has, or drop them."""
+    others = {
+        name: _without(images, plan.dropped[name])
+        for name, images in imported.items()
+        if must_be_apart(split.name, name) and (split.drop_shared or allowing.isdisjoint((split.name, name)))
+    }
+    shared = {name: rows for name, images in others.items() if (rows := shared_rows(split.images, images))}
+    if not shared:
+        return
+    if split.drop_shared:
+        related = [row for row, image in enumerate(split.images) if len(image.relations)]
+        splits = [[image for image in images if len(image.relations)] for images in others.values()]
+        positions = find_shared([split.images[row] for row in related], splits)
+        if len(positions) < len(related):
+            _drop(plan, split.name, split.images, {related[position] for position in positions}, list(shared))
+            return
+    other, rows = next(iter(shared.items()))
+    fixes = [f"if they only look alike, say {flag('allow_overlap')}"]
+    if len(rows) < sum(len(image.relations) > 0 for image in split.images) and not split.drop_shared:
+        fixes.insert(0, f"leave them out of {split.name} with {flag('drop_shared')}")
+    if {split.name, other} == {"val", "test"}:
+        fixes.append("to cut a val from the test file, give that file alone to `sbg import --hold-out N`")
+    raise CacheError(
+        f"the splits overlap: {describe_overlap(split.name, split.images, rows, other)}; {'; '.join(fixes)}"
+    )
+
+
+def _drop(plan: Plan, split: str, images: Images, rows: set[int], others: list[str]) -> None:
+    plan.dropped[split] |= rows
+    places = " or ".join(others)
+    line = f"Split {split} lacks the {len(rows):,} of its {len(images):,} images that are in {places}"
+    if split not in FITTED_SPLITS:
+        plan.notes[split].append(f"{line}, {NOT_PUBLISHED}")
+    elif split == "train" and others != ["val"]:
+        plan.warnings[split].append(f"{line}. If the model was trained on them, these figures are too high.")
+    else:
+        plan.notes[split].append(f"{line}.")
+
+
+def _derive_train(
+    plan: Plan,
+    annotations: ImportedAnnotations,
+    imported: dict[str, Images],
+    allowing: set[str],
+    dropping: set[str],
+) -> None:
+    """Put the data set in the model's numbers, and take every imported image out of its train split."""
+    twins = {
+        name: find_twins(images, annotations.images, annotations.splits) for name, images in imported.items()
+    }
+    names, known = in_model_numbers(
+        annotations.model_names, annotations.names, annotations.images, annotations.splits, imported, twins
+    )
+    plan.header = plan.header.model_copy(update=names._asdict() | {"format_version": FORMAT_VERSION})
+    _require_unswapped(annotations.splits, imported, twins)
+    train = [image for image, split in zip(known, annotations.splits, strict=True) if split == "train"]
+
+    # A val is often taken from the training images. So is a test, if the data set has no splits.
+    has_splits = len(train) < len(known)
+    apart, trained_on = [], []
+    for name, images in imported.items():
+        if name != "val" and has_splits:
+            elsewhere = {row for row, other in twins[name] if annotations.splits[other] != "train"}
+            rows = shared_rows(images, train) - elsewhere - plan.dropped[name]
+            if name in dropping and rows and len(rows | plan.dropped[name]) < len(images):
+                _drop(plan, name, images, rows, ["the annotations' train split"])
+            elif annotations.allow_overlap or name in allowing:
+                continue
+            elif rows and annotations.drop_shared:
+                trained_on.append(name)
+            elif rows:
+                raise CacheError(
+                    "the splits overlap: "
+                    f"{describe_overlap(name, images, rows, 'the train split of the annotations')}; if the "
+                    "model was trained on other images, list those with `sbg import --annotations DATA "
+                    f"--splits FILE`; else say {flag('drop_shared')}, or {flag('allow_overlap')} if they "
+                    "only look alike"
+                )
+        apart.append([image for image in _without(images, plan.dropped[name]) if len(image.relations)])
+
+    shared = find_shared(train, apart)
+    if len(shared) == len(train):
+        raise CacheError(
+            f"every training image of the annotations is in {' or '.join(imported)}; give the data set with "
+            "its train split"
+        )
+    if trained_on:
+        _drop(plan, "train", train, shared, trained_on)
+    elif shared:
+        plan.notes["train"].append(
+            f"Split train lacks {len(shared):,} images of the annotations, which were imported."
+        )
+    plan.train = _without(train, shared)
+
+
+def _require_unswapped(splits: list[str], imported: dict[str, Images], twins: dict[str, Twins]) -> None:
+    """Refuse a test that is the data set's val, and a val that is its test."""
+    if "test" not in splits:
+        return
+    for name, other in (("test", "val"), ("val", "test")):
+        count = len({row for row, twin in twins.get(name, ()) if splits[twin] == other})
+        is_swapped = (
+            count > len(imported[name]) / 2
+            if name == "test" and count
+            else count >= _NEARLY_ALL * splits.count("test")
+        )
+        if is_swapped:
+            raise CacheError(
+                f"{count:,} of the {len(imported[name]):,} images that were imported as {name} are the "
+                f"{other} split of the annotations, so val and test seem to be swapped; import that file "
+                f"with --split {other} into a new cache, or list your own splits with `sbg import "
+                "--annotations DATA --splits FILE`"
+            )
+
+
+def _without(images: Images, rows: set[int]) -> list[AnnotatedImage]:
+    return [image for row, image in enumerate(images) if row not in rows]

@@ -1,0 +1,214 @@
+"""The fields of a results file, as Scene-Graph-Benchmark, SGG-Benchmark and detectron2's models name them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sbg.boxes import BoxFormat, to_corners
+from sbg.cache_schema.images import AnnotatedImage
+from sbg.cache_schema.part import Array
+from sbg.conventions import option
+from sbg.errors import CacheError
+from sbg.importing.results_files.torch_file import StandIn, load_torch_file
+from sbg.importing.validation import Conventions
+
+T = TypeVar("T")
+Fields = Mapping[str, Any]
+
+_DETECTRON2_CONVENTIONS: dict[str, Any] = {"first_class": 0, "first_predicate": 0, "background": "last"}
+
+
+@dataclass
+class Prediction:
+    """One image after the fork's post-processing. The arrays with a row for each pair stay in the file.
+
+    Attributes:
+        size: the width and height that it states for its boxes.
+        boxes, labels, scores: (N, 4) corners, (N,) classes from 1 and (N,) scores of its objects.
+        stored_pairs, stored_scores: (n, 2) and (n, columns), best first.
+        stored_relatedness: (n,) PySGG's `relness`, by which it may have ranked.
+    """
+
+    size: tuple[int, int]
+    boxes: Array
+    labels: Array
+    scores: Array
+    stored_pairs: Any
+    stored_scores: Any
+    stored_relatedness: Any
+    pair_count: int
+    image_id: str
+    file_name: str
+
+    def read_pairs(self) -> Array:
+        pairs = np.asarray(self.stored_pairs).astype(np.int64).reshape(-1, 2)
+        if pairs.size and not 0 <= pairs.min() <= pairs.max() < len(self.boxes):
+            raise CacheError(
+                f"a prediction has {len(self.boxes)} boxes, but a pair refers to box {pairs.max()}"
+            )
+        return pairs
+
+    def read_relatedness(self) -> Array:
+        """(n,) 1 where the file has none."""
+        values = np.asarray(self.stored_relatedness, np.float32).ravel()
+        return values if len(values) == self.pair_count else np.ones(self.pair_count, np.float32)
+
+
+@dataclass
+class ResultsFile:
+    """The images in the file's order.
+
+    Attributes:
+        ground_truth: one for each prediction; None if the file has none.
+        conventions: those of the file's layout, unless the user declared others.
+        is_sgg_benchmark: whether SGG-Benchmark wrote it, which keeps only each image's best pairs.
+    """
+
+    predictions: list[Prediction]
+    ground_truth: list[AnnotatedImage] | None
+    conventions: Conventions
+    is_sgg_benchmark: bool
+
+
+def read_results_file(path: Path, declared: Mapping[str, Any]) -> ResultsFile:
+    """`declared` holds the fields of `Conventions` that the user gave."""
+    contents = load_torch_file(path)
+    has_both = isinstance(contents, dict) and "predictions" in contents
+    entries = _entries(contents["predictions"] if has_both else contents)
+    is_dictionary = isinstance(entries[0], dict)
+    is_detectron2 = is_dictionary and "instances" in entries[0]
+    conventions = Conventions(**(_DETECTRON2_CONVENTIONS if is_detectron2 else {}) | dict(declared))
+    predictions = _read_each("prediction", entries, lambda _, entry: _prediction(_fields(entry), conventions))
+    ground_truth = None
+    if has_both and contents.get("groundtruths"):
+        if len(true := _entries(contents["groundtruths"])) != len(entries):
+            raise CacheError(
+                f"it has {len(entries):,} predictions for {len(true):,} images of ground truth; run the "
+                "test script again"
+            )
+        # detectron2's ground truth states no size, and has been scaled to that of its prediction.
+        ground_truth = _read_each(
+            "ground truth",
+            true,
+            lambda row, entry: _ground_truth(
+                {"image_size": predictions[row].size, **_fields(entry)}, conventions
+            ),
+        )
+    return ResultsFile(predictions, ground_truth, conventions, is_dictionary and not is_detectron2)
+
+
+def _entries(images: Any) -> list[Any]:
+    if isinstance(images, dict) and all(isinstance(key, int) for key in images):
+        images = [images[key] for key in sorted(images)]
+    if not isinstance(images, list | tuple) or not all(isinstance(each, StandIn | dict) for each in images):
+        raise CacheError(
+            "it holds no list of predictions; name the eval_results.pytorch that the test script wrote, not "
+            "result_dict.pytorch or a checkpoint"
+        )
+    if not images:
+        raise CacheError("it holds no image; run the test script again")
+    return list(images)
+
+
+def _read_each(what: str, entries: list[Any], read: Callable[[int, Any], T]) -> list[T]:
+    images = []
+    for row, entry in enumerate(entries):
+        try:
+            images.append(read(row, entry))
+        except KeyError as error:
+            raise CacheError(
+                f"{what} {row} has no field {error}; give the results of a relation model"
+            ) from None
+        except CacheError as error:
+            raise CacheError(f"{what} {row}: {error}") from None
+        except (ValueError, TypeError, AttributeError) as error:
+            cause = str(error).partition("\n")[0][:120]
+            raise CacheError(f"{what} {row} has an unexpected format: {cause}") from None
+    return images
+
+
+def _fields(entry: StandIn | dict[str, Any]) -> Fields:
+    """The fields of one image in any layout, under the names that SGG-Benchmark's dictionaries use."""
+    if isinstance(entry, StandIn):  # A BoxList.
+        own = vars(entry)
+        return {**own["extra_fields"], "boxes": own["bbox"], "image_size": own["size"], "mode": own["mode"]}
+    if "instances" in entry:  # detectron2's Instances, whose size is height and width.
+        instances = vars(entry["instances"])
+        objects = instances["_fields"]
+        return entry | {
+            "boxes": vars(objects["pred_boxes"])["tensor"],
+            "image_size": np.asarray(instances["_image_size"])[::-1],
+            "pred_labels": objects["pred_classes"],
+            "pred_scores": objects["scores"],
+            "image_path": entry.get("file_name"),
+        }
+    if isinstance(entry.get("gt_boxes"), StandIn):  # detectron2's Boxes.
+        return entry | {"boxes": vars(entry["gt_boxes"])["tensor"]}
+    return entry
+
+
+def _array(fields: Fields, name: str, dtype: type, *columns: int) -> Array:
+    array = np.asarray(fields[name])
+    if array.size and (array.ndim != 1 + len(columns) or array.shape[1:] != columns):
+        raise ValueError(f"{name} has shape {array.shape}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} holds a NaN or an infinity")
+    return array.astype(dtype).reshape(-1, *columns)
+
+
+def _frame(fields: Fields, declared: BoxFormat | None) -> tuple[tuple[int, int], Array]:
+    """The width and height, and (N, 4) corners."""
+    width, height = map(int, np.asarray(fields["image_size"]))
+    boxes, mode = _array(fields, "boxes", np.float32, 4), fields.get("mode", "xyxy")
+    if mode not in ("xyxy", "xywh") or min(width, height) < 1:
+        raise ValueError(f"it has boxes of mode {mode!r} in an image of {width} × {height}")
+    if declared:
+        boxes = to_corners(boxes, declared, (width, height)).astype(np.float32)
+    elif mode == "xywh":  # A BoxList counts both ends of a side.
+        boxes = np.hstack([boxes[:, :2], boxes[:, :2] + (boxes[:, 2:] - 1).clip(min=0)])
+    return (width, height), boxes
+
+
+def _ground_truth(fields: Fields, conventions: Conventions) -> AnnotatedImage:
+    size, boxes = _frame(fields, conventions.gt_box_format)
+    labels = _array(fields, "labels", np.int64) + conventions.triplet_shift[0]
+    relations = _array(fields, "relation_tuple", np.int64, 3) + conventions.triplet_shift * (0, 0, 1)
+    if len(labels) != len(boxes) or ((relations[:, :2] < 0) | (relations[:, :2] >= len(boxes))).any():
+        raise ValueError(f"its labels or relations do not fit its {len(boxes)} boxes")
+    for kind, numbers in (("class", labels), ("predicate", relations[:, 2])):
+        if (numbers < 1).any():
+            raise CacheError(
+                f"it has a {kind} below 1; if they count from 0, say {option(f'first_{kind}', 0)}"
+            )
+    return AnnotatedImage(size, boxes, labels, relations)
+
+
+def _prediction(fields: Fields, conventions: Conventions) -> Prediction:
+    size, boxes = _frame(fields, conventions.box_format)
+    if not len(boxes):  # Writers leave its other fields out, or give it a pair of boxes that it lacks.
+        names = "pred_labels", "pred_scores", "rel_pair_idxs", "pred_rel_scores"
+        fields = {**fields, **dict.fromkeys(names, np.empty(0))}
+    labels = _array(fields, "pred_labels", np.int64) + conventions.triplet_shift[0]
+    scores = _array(fields, "pred_scores", np.float32)
+    if not len(boxes) == len(labels) == len(scores):
+        raise ValueError(f"its labels or scores are not one for each of {len(boxes)} boxes")
+    pairs, predicate_scores = (
+        np.asarray(fields[name]) if isinstance(fields[name], list) else fields[name]
+        for name in ("rel_pair_idxs", "pred_rel_scores")
+    )
+    count = pairs.shape[0] if pairs.shape and all(pairs.shape) else 0
+    if count and (
+        pairs.shape != (count, 2) or len(predicate_scores.shape) != 2 or predicate_scores.shape[0] != count
+    ):
+        raise ValueError(
+            f"rel_pair_idxs has shape {pairs.shape} and pred_rel_scores {predicate_scores.shape}"
+        )
+    image_id, path = fields.get("image_id"), fields.get("image_path")
+    return Prediction(
+        *(size, boxes, labels, scores, pairs, predicate_scores, fields.get("relness", ()), count),
+        image_id=str(image_id) if isinstance(image_id, int | str) else "",
+        file_name=path.replace("\\", "/") if isinstance(path, str) else "",
+    )

@@ -1,0 +1,209 @@
+"""Reading what `torch.save` wrote, in either format, without running its code or loading its tensors.
+
+`torch.load` holds all tensors at once, and a results file may be larger than memory. Both formats are a
+pickle that refers to blocks of raw numbers by key. So only the pickle is read here, and each tensor reads
+its own bytes when it is used. Every name in the pickle is replaced by something of this module.
+"""
+
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from sbg.cache_schema.part import Array
+from sbg.errors import CacheError
+
+_LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the padding.
+# NumPy has no bfloat16. It is the upper half of a float32.
+_BFLOAT16 = "V2"
+_STORAGE_TYPES = {
+    "DoubleStorage": "<f8",
+    "FloatStorage": "<f4",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": _BFLOAT16,
+    "LongStorage": "<i8",
+    "IntStorage": "<i4",
+    "ShortStorage": "<i2",
+    "CharStorage": "i1",
+    "ByteStorage": "u1",
+    "BoolStorage": "?",
+}
+_DAMAGED = (
+    "it is cut short, or is not tensors and plain data as `torch.save` writes them; copy it again, or run "
+    "the test script again"
+)
+
+
+def is_torch_file(head: bytes) -> bool:
+    """Whether a file that begins with `head` is in the zip format or in the older one."""
+    is_legacy = head.startswith(b"\x80") and _LEGACY_MAGIC_NUMBER.to_bytes(10, "little") in head[:32]
+    return is_legacy or (head.startswith(b"PK") and b"/data.pkl" in head)
+
+
+def load_torch_file(path: Path) -> Any:
+    """The file's contents, with a `StandIn` for each object. `numpy.asarray` reads a tensor or an array."""
+    try:
+        with path.open("rb") as file:
+            is_zip = file.peek(2).startswith(b"PK")
+            return _load_zip(path, file) if is_zip else _load_legacy(path, file)
+    except CacheError:
+        raise
+    except Exception:  # A damaged pickle fails in many ways.
+        raise CacheError(_DAMAGED) from None
+
+
+class StandIn:
+    """Takes the place of a class that the file names, such as `BoxList`, and only holds its attributes."""
+
+    def __init__(self, *_: object) -> None:
+        # An object is restored without this, so the file meant to call something.
+        raise CacheError(
+            f"loading it would call {type(self).__name__[:80]}, and sbg runs no code from a file; save it "
+            "with only tensors, lists and BoxLists"
+        )
+
+
+@dataclass(slots=True)
+class _Storage:
+    """A block of `length` numbers that begins at byte `start` of the file."""
+
+    path: Path
+    dtype: np.dtype
+    length: int
+    start: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class _Tensor:
+    """A view of a storage. `offset` and `strides` count numbers, not bytes."""
+
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.storage.dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        storage, steps = self.storage, zip(self.shape, self.strides, strict=True)
+        span = 1 + sum((length - 1) * stride for length, stride in steps) if all(self.shape) else 0
+        if span and (
+            min((self.offset, *self.shape, *self.strides)) < 0 or self.offset + span > storage.length
+        ):
+            raise CacheError(_DAMAGED)
+        start = storage.start + self.offset * storage.dtype.itemsize
+        values = np.fromfile(storage.path, storage.dtype, span, offset=start if span else 0)
+        if len(values) < span:
+            raise CacheError(_DAMAGED)
+        if storage.dtype == _BFLOAT16:
+            values = (values.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        strides = [stride * values.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, values.dtype, values, strides=strides if span else None)
+
+
+class _PickledType:
+    """A `numpy.dtype`. Its byte order arrives later, as its state."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code
+
+
+class _PickledArray:
+    """A `numpy.ndarray`, whose bytes lie in the pickle itself. An array of Python objects cannot be read."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, self.shape, kind, self._is_fortran, self._data = state
+        self.dtype = np.dtype(kind.code)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.frombuffer(self._data, self.dtype).reshape(
+            self.shape, order="F" if self._is_fortran else "C"
+        )
+
+
+class _Unpickler(pickle.Unpickler):
+    """Gathers the storages by key. Where each begins is filled in afterwards."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file)
+        self._path = path
+        self.storages: dict[str, _Storage] = {}
+
+    def persistent_load(self, reference: Any) -> _Storage:
+        _, code, key, _, length, *_ = reference
+        if code not in _STORAGE_TYPES.values():
+            raise CacheError(_DAMAGED)
+        return self.storages.setdefault(key, _Storage(self._path, np.dtype(code), length))
+
+    def find_class(self, module: str, name: str) -> Any:
+        package = module.partition(".")[0]
+        if package == "torch" and name in _STORAGE_TYPES:
+            return _STORAGE_TYPES[name]
+        replacements: dict[tuple[str, str], Any] = {
+            ("torch", "_rebuild_tensor_v2"): lambda storage, offset, shape, strides, *_: _Tensor(
+                storage, offset, shape, strides
+            ),
+            ("torch", "_rebuild_parameter"): lambda tensor, *_: tensor,
+            ("torch", "Size"): tuple,
+            ("torch", "device"): lambda *_: None,
+            ("numpy", "dtype"): _PickledType,
+            ("numpy", "_reconstruct"): _PickledArray,
+            ("numpy", "scalar"): lambda kind, data: np.frombuffer(data, kind.code).item(),
+            ("collections", "OrderedDict"): OrderedDict,
+            ("_codecs", "encode"): lambda text, _: text.encode("latin1"),
+            **{(builtins, "set"): set for builtins in ("builtins", "__builtin__")},
+            **{(builtins, "bytes"): lambda: b"" for builtins in ("builtins", "__builtin__")},
+        }
+        return replacements.get((package, name)) or type(f"{module}.{name}", (StandIn,), {})
+
+
+def _load_zip(path: Path, file: IO[bytes]) -> Any:
+    with zipfile.ZipFile(file) as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        with archive.open(f"{folder}/data.pkl") as stream:
+            unpickler = _Unpickler(stream, path)
+            contents = unpickler.load()
+        is_big_endian = (
+            f"{folder}/byteorder" in archive.NameToInfo and archive.read(f"{folder}/byteorder") == b"big"
+        )
+        for key, storage in unpickler.storages.items():
+            entry = archive.getinfo(f"{folder}/data/{key}")
+            if is_big_endian or entry.compress_type != zipfile.ZIP_STORED or entry.file_size < storage.nbytes:
+                raise CacheError(_DAMAGED)
+            file.seek(entry.header_offset)
+            lengths = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
+            storage.start = entry.header_offset + _ZIP_LOCAL_HEADER.size + sum(lengths)
+    return contents
+
+
+def _load_legacy(path: Path, file: IO[bytes]) -> Any:
+    """Five pickles come first. Then each storage follows, after eight bytes that hold its length."""
+    for _ in ("magic number", "protocol", "system"):
+        _Unpickler(file, path).load()
+    unpickler = _Unpickler(file, path)
+    contents, keys = unpickler.load(), _Unpickler(file, path).load()
+    end = file.tell()
+    for storage in map(unpickler.storages.pop, keys):
+        storage.start = end + 8
+        end = storage.start + storage.nbytes
+    if unpickler.storages or end > path.stat().st_size:
+        raise CacheError(_DAMAGED)
+    return contents

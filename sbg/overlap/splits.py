@@ -1,0 +1,85 @@
+"""The rule applied to the splits of a cache: no image is both fitted on and tested."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from sbg.cache_schema import Cache, Lineage
+from sbg.cache_schema.header import FITTED_SPLITS
+from sbg.cache_schema.images import AnnotatedImage, digests_of
+from sbg.errors import CacheError
+from sbg.overlap.rule import count_fitted_on, find_same_images
+
+_MOST_NAMED = 3
+
+
+def must_be_apart(split: str, other: str) -> bool:
+    """Only two test splits may share images."""
+    return split != other and (split in FITTED_SPLITS or other in FITTED_SPLITS)
+
+
+def shared_rows(images: Sequence[AnnotatedImage], others: Sequence[AnnotatedImage]) -> set[int]:
+    """The rows of `images` that are among `others`. Images without a relation do not count."""
+    rows = [row for row, image in enumerate(images) if len(image.relations)]
+    related = [image for image in others if len(image.relations)]
+    return {rows[position] for position, _ in find_same_images([images[row] for row in rows], related)}
+
+
+def describe_overlap(split: str, images: Sequence[AnnotatedImage], rows: Collection[int], place: str) -> str:
+    """Say that `rows` of the `images` of `split` are also in `place`, and name some of them."""
+    names = [repr(images[row].file_name or images[row].image_id) for row in sorted(rows)[:_MOST_NAMED]]
+    return (
+        f"of the {len(images):,} images of {split}, {len(rows):,} are also in {place} "
+        f"({'such as ' if len(rows) > len(names) else ''}{', '.join(names)})"
+    )
+
+
+def require_unseen(cache: Cache, split: str, corrections: Mapping[str, Lineage]) -> list[str]:
+    """Refuse to score `split` as a test if the model, a baseline or a correction has met its images.
+
+    Returns:
+        The warnings that a table of `split` must carry: for each overlap that the user has allowed, and
+        from the imports of the splits that it rests on.
+    """
+    fitted = [name for name in FITTED_SPLITS if name in cache.splits()]
+    # Version 1 let people without a val split import test twice; nothing is tuned on such a copy.
+    is_val_unused = "model" not in cache.header.fingerprints and cache.has_same_ground_truth("val", "test")
+    pairs = [
+        (split, other)
+        for other in fitted
+        if split not in FITTED_SPLITS and not (other == "val" and is_val_unused)
+    ]
+    warnings = [line for name in dict.fromkeys([split, *fitted]) for line in cache.manifest(name).warnings]
+    for one, other in [*pairs, *([("val", "train")] if len(fitted) == 2 else [])]:
+        is_allowed = cache.manifest(one).allows_overlap or cache.manifest(other).allows_overlap
+        if one == "val" and not is_allowed:
+            continue  # This overlap reaches no test image.
+        images = cache.annotations(one)
+        if rows := shared_rows(images, cache.annotations(other)):
+            if not is_allowed:
+                raise CacheError(
+                    f"{cache.location}: the splits overlap: {describe_overlap(one, images, rows, other)}; "
+                    f"delete {cache.location}/{other} and write it again without them, or import it with "
+                    "--allow-overlap"
+                )
+            warnings.append(
+                f"Overlap was allowed with --allow-overlap: {len(rows):,} of the {len(images):,} images of "
+                f"{one} seem to be in {other} too. If they are the same images, these figures are too high."
+            )
+    if split not in FITTED_SPLITS and corrections:
+        _require_unseen_by(cache, split, corrections, [other for _, other in pairs])
+    return warnings
+
+
+def _require_unseen_by(
+    cache: Cache, split: str, corrections: Mapping[str, Lineage], compared: list[str]
+) -> None:
+    """A correction may come from another cache, or from splits that have been deleted since."""
+    images = [image for image in cache.annotations(split) if len(image.relations)]
+    known = np.concatenate([digests_of([]), *map(cache.images, compared)])
+    for name, lineage in corrections.items():
+        if count := count_fitted_on(images, lineage.fitted_on, known):
+            raise CacheError(
+                f"{cache.location}: {name} was trained or tuned on {count:,} of the {len(images):,} images "
+                f"of split {split}; run `sbg train-bgan` again on splits that do not overlap it"
+            )
