@@ -9,6 +9,7 @@ dependencies:
   - python=3.12
   - detectron2=0.6=cpu*
   - click>=8.2
+  - filelock>=3.24
   - h5py>=3.11
   - huggingface_hub>=1.5
   - ijson>=3.2
@@ -19,6 +20,7 @@ dependencies:
   - numpy>=2.0
   - pandas>=2.2
   - pillow>=10.3
+  - platformdirs>=4.0
   - pycocotools>=2.0.8
   - pydantic>=2.7
   - python-xxhash>=3.4

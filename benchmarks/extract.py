@@ -99,7 +99,9 @@ def draw_scene(folder, number):
 def time_extract(model, scenes, folder):
     """The cache, the seconds that `extract` took for `scenes`, and those that it spent writing."""
     on_gpu = model.device.type == "cuda"
-    dataset = Dataset(CLASSES, PREDICATES, {"val": scenes[:16] if on_gpu else [], "test": scenes})
+    dataset = Dataset(
+        CLASSES, PREDICATES, {"train": [], "val": scenes[:16] if on_gpu else [], "test": scenes}
+    )
     settings = Settings(cache=str(folder / "cache.zarr"), data=DataSettings(path=folder))
     projection, writing = Projection.random(model.feature_width(), settings.extract.feature_width), []
 
@@ -110,8 +112,10 @@ def time_extract(model, scenes, folder):
         return result
 
     assert model.fingerprint  # Hashed once, like loading, however many images follow.
-    in_memory = {"load_dataset": lambda *_: dataset, "load_model": lambda *_: model}
-    with patch.multiple(stage, _MIXED_PRECISION_FROM=0, **in_memory):
+    with (
+        patch.multiple(stage, _MIXED_PRECISION_FROM=0, load_model=lambda *_: model),
+        patch("sbg.project.data.load_dataset", return_value=dataset),
+    ):
         if on_gpu:  # Warms the GPU up and settles the precision, as for a data set of full size.
             stage.extract(settings, ["val"], projection=projection)
         with patch.object(SplitWriter, "write", timed_write):

@@ -5,11 +5,11 @@ python -m benchmarks.overlap
 Each time is also given as a ratio to the time of digesting the same annotations, which is linear.
 """
 
+import time
 from dataclasses import replace
 
 import click
 
-from benchmarks.lineage import seconds
 from sbg.overlap import find_same_images, group_look_alikes
 from tests.overlap.generated import frames, photographs
 
@@ -18,6 +18,12 @@ KINDS = {
     "a fixed camera": lambda count: frames(count, jitter=1),
     "a camera that shakes": lambda count: frames(count, jitter=10),
 }
+
+
+def seconds(work):
+    started = time.process_time()
+    work()
+    return time.process_time() - started
 
 
 def measure(images):

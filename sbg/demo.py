@@ -10,7 +10,7 @@ from sbg.errors import UserError
 from sbg.evaluate import Results
 from sbg.extract import extract
 from sbg.predict import draw_graph, load_predictor
-from sbg.project import Project
+from sbg.project.project import Project
 from sbg.project.scoring import evaluate_project
 from sbg.settings import (
     DataSettings,

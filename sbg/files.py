@@ -1,13 +1,20 @@
 """Replacing files without a moment at which they are half written."""
 
 import errno
+import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from sbg.errors import UserError
+
+_LOCK = ".lock"
+_SCRATCH_FILE = re.compile(r"\.[0-9a-f]{32}")
 
 
 @contextmanager
@@ -32,13 +39,25 @@ def replacing_together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """
     with _naming_a_full_disk(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        _remove_abandoned(folder, names)
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch, FileLock(Path(scratch, _LOCK)):
             yield Path(scratch)
             for name in reversed(names):
                 (folder / name).unlink(missing_ok=True)
             for name in names:
                 if (file := Path(scratch, name)).exists():
                     file.replace(folder / name)
+
+
+def _remove_abandoned(folder: Path, names: Sequence[str]) -> None:
+    """Remove the scratch folders of killed commands. A running command holds the lock of its own."""
+    for scratch in folder.glob("." + "[a-z0-9_]" * 8):
+        with suppress(OSError):  # `Timeout` is one too.
+            files = [file.name for file in scratch.iterdir()]
+            if files and all(name in (_LOCK, *names) or _SCRATCH_FILE.match(name) for name in files):
+                with FileLock(scratch / _LOCK, timeout=0):
+                    pass
+                shutil.rmtree(scratch)
 
 
 @contextmanager

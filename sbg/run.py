@@ -1,24 +1,15 @@
-"""`sbg run`: every stage that is missing or out of date, from the detector to the table.
+"""`sbg run`: every stage that is missing or out of date, from the detector to the table."""
 
-The stages that need torchvision are imported only if they run, since that takes seconds.
-"""
-
-from contextlib import suppress
-
-from sbg.cache_schema import Cache, Lineage
-from sbg.console import note, say
-from sbg.datasets import SPLITS, load_dataset
+from sbg.console import note
 from sbg.errors import UserError
 from sbg.evaluate import Results
-from sbg.evaluate.results import TABLE_FILES
-from sbg.project import Outdated, Project, current_cache, outdated
-from sbg.project.check import is_own_cache
-from sbg.project.generators import configured_recipe, renew_generators
-from sbg.project.records import default_detector_path, read_detector_lineage, read_model_lineage
-from sbg.project.scoring import evaluate_project, model_name, results_change
+from sbg.project.check import Outdated, current_cache, outdated, why_out_of_date
+from sbg.project.generators import configured_recipe
+from sbg.project.making import Request
+from sbg.project.project import Project
+from sbg.project.records import default_detector_path, is_own_cache
+from sbg.project.stages import RESULTS, STAGES, Stage
 from sbg.settings import Settings, set_detector_weights
-
-_TRAINING_OPTIONS = ("train.seed", "train.iterations", "train.debias", "train.rtpb")
 
 
 def run(settings: Settings, *, force: bool = False, command: str | None = None) -> Results:
@@ -31,142 +22,54 @@ def run(settings: Settings, *, force: bool = False, command: str | None = None) 
         command: the command line, for run.json.
     """
     configured_recipe(settings.bgan)  # Refuses wrong entries before the long work.
-    project = Project(settings) if settings.data is None else _run_stage_1(settings, force)
-    if "train" in (cache := current_cache(project)).splits():
-        renew_generators(cache, settings)
-    return _score(project, command)
-
-
-def _run_stage_1(settings: Settings, force: bool) -> Project:
-    """Returns the project as it is afterwards."""
-    data = settings.require_data()
-    dataset = load_dataset(data)
-    if dataset.unplaced:
-        note(f"{data.splits} leaves out {dataset.unplaced:,} annotated images.")
     # The file may be there all the same, since `sbg init --force` writes settings that do not name it.
-    lacks_entry = settings.needs_detector
-    if lacks_entry:
-        settings = settings.override("detector", weights=default_detector_path(settings))
-    project = Project(settings, dataset)
+    detector = default_detector_path(settings) if settings.data and settings.needs_detector else None
+    project = Project(settings.override("detector", weights=detector))
+    _check_start(project)
+    announced = _announce(project, list(outdated(project)), force)
+
+    made: dict[Stage, object] = {}
+    for stage in STAGES:
+        outputs = list(stage.outputs(project))
+        stale = [each for output in outputs if (each := why_out_of_date(project, stage, output))]
+        # Weights that were missing may have come out otherwise than those that the cache was made from.
+        _announce(project, [each for each in stale if each.output.place not in announced], force)
+        wanted = [*(each.output for each in stale), *(output for output in outputs if output.lineage is None)]
+        if wanted:
+            made[stage] = stage.make(Request(project, wanted, stage.options, force, command))
+            project = project.refreshed()
+        if detector and detector.exists() and settings.path:
+            set_detector_weights(settings.path, detector)
+            detector = None
+    if isinstance(results := made.get(RESULTS), Results):
+        return results
+    current_cache(project)  # Says what could not be checked.
+    note("Everything is up to date.")
+    (current,) = RESULTS.outputs(project)
+    return current.content
+
+
+def _check_start(project: Project) -> None:
+    settings = project.settings
+    if settings.data is None:
+        return
     if project.cache and not is_own_cache(settings, project.cache):
         raise UserError(
             f"{settings.cache} was imported, not extracted from this project; score it with "
             f"{project.command('eval')}, or set `cache` to another place"
         )
-    stale = list(outdated(project))
-    _announce(project, stale, force)
-
-    if _train_detector(project, stale, force):
-        project = Project(settings, dataset)
-    if lacks_entry and settings.path and settings.detector.weights:
-        set_detector_weights(settings.path, settings.detector.weights)
-    if _train_model(project, force):
-        project = Project(settings, dataset)
-    if not stale:
-        # Weights that were missing may have come out otherwise than those that the cache was made from.
-        _announce(project, list(outdated(project)), force)
-    return Project(settings, dataset) if _extract(project, force) else project
+    if project.data and (unplaced := project.data.summary.unplaced):
+        note(f"{settings.data.splits} leaves out {unplaced:,} annotated images.")
 
 
-def _announce(project: Project, stale: list[Outdated], force: bool) -> None:
-    """Say what changed, before anything is replaced."""
-    for output in stale if force else stale[1:]:
-        note(f"{output}.")
-    if stale and not force:
-        command = project.command("run --force")
-        raise UserError(f"{stale[0]}; {command} replaces it, and all that follows from it")
-
-
-def _train_detector(project: Project, stale: list[Outdated], force: bool) -> bool:
-    """Whether one was trained. A model holds its detector, so a current model needs no other."""
-    settings, stages = project.settings, {output.stage for output in stale}
-    path = settings.detector.weights
-    if (
-        path is None
-        or settings.model.checkpoint
-        or settings.detector.kind not in ("torchvision", "detectron2")
-    ):
-        return False
-    # A missing detector under another name may have been somebody else's.
-    is_missing = not path.exists() and path.resolve() == default_detector_path(settings).resolve()
-    if "detector" not in stages and not (
-        is_missing and ("model" in stages or not settings.model.weights.exists())
-    ):
-        return False
-    from sbg.train_detector import describe_detector, train_detector
-
-    lineage = read_detector_lineage(project, path) or Lineage()
-    settings = _with_options(settings, "train", lineage)
-    say(
-        describe_detector(
-            train_detector(settings, iterations=lineage.settings.get("iterations"), force=force)
-        )
-    )
-    return True
-
-
-def _train_model(project: Project, force: bool) -> bool:
-    settings = project.settings
-    if settings.model.checkpoint or (settings.model.weights.exists() and not any(outdated(project, "model"))):
-        return False
-    from sbg.train_sgg import train_sgg
-
-    train_sgg(_with_options(settings, "train", read_model_lineage(project)), force=force)
-    return True
-
-
-def _extract(project: Project, force: bool) -> bool:
-    cache = project.cache
-    header = cache.header.lineage if cache else None
-    finished = {split: cache.manifest(split).lineage for split in cache.splits()} if cache else {}
-    stale = {output.split for output in outdated(project)}
-    left = {
-        split: _with_options(project.settings, "extract", header, finished.get(split))
-        for split in SPLITS
-        if split not in finished or stale & {split, None}
-    }
-    for options in dict.fromkeys(settings.extract for settings in left.values()):
-        from sbg.extract import extract
-
-        splits = [split for split, settings in left.items() if settings.extract == options]
-        for name, manifest in extract(left[splits[0]], splits, force=force).items():
-            say(f"{project.settings.cache}: {name} holds {manifest}")
-    return bool(left)
-
-
-def _with_options(settings: Settings, section: str, *lineages: Lineage | None) -> Settings:
-    """`settings` with the options that earlier outputs were given, where the file says what it said then."""
-    present = settings.entries()
-    options = {
-        entry.removeprefix(f"{section}."): lineage.settings[entry]
-        for lineage in filter(None, lineages)
-        for entry, in_file in lineage.overridden.items()
-        if entry.startswith(f"{section}.") and present[entry] == in_file
-        if section != "train" or entry in _TRAINING_OPTIONS
-    }
-    return settings.override(section, **options)
-
-
-def _score(project: Project, command: str | None) -> Results:
-    folder = project.settings.results
-    if all((folder / name).is_file() for name in TABLE_FILES):
-        with suppress(UserError):  # Damaged results are scored again like missing ones.
-            if _is_current(project, results := Results.load(folder)):
-                note("Everything is up to date.")
-                return results
-    return evaluate_project(project, "test", folder, command=command)
-
-
-def _is_current(project: Project, results: Results) -> bool:
-    """Whether `results` are of all that the cache holds now, under the model's present name."""
-    cache = Cache(project.settings.cache)
-    if results.lineage is None or (results.split, results.model) != (
-        "test",
-        model_name(project.settings, cache),
-    ):
-        return False
-    inputs = results.lineage.inputs
-    generators = {name.removesuffix(" generator") for name in inputs if name.endswith(" generator")}
-    has_splits = all(f"{split} split" in inputs for split in SPLITS if split in cache.splits())
-    is_whole = has_splits and generators == set(cache.generator_names())
-    return is_whole and not results_change(project, project.settings.results, results.lineage)
+def _announce(project: Project, stale: list[Outdated], force: bool) -> set[str]:
+    """Say what changed before anything is replaced, and return the places that were named."""
+    refused = [] if force else [each for each in stale if each.stage.is_costly]
+    refused = [each for each in refused if each.is_foreign][:1] or refused[:1]
+    for each in stale:
+        if not any(each is first for first in refused):
+            note(f"{each}.")
+    for first in refused:
+        advice = f"{project.command('run', '--force')} replaces it, and all that follows from it"
+        raise UserError(f"{first}; {first.advice if first.is_foreign else advice}")
+    return {each.output.place for each in stale}

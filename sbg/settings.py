@@ -19,6 +19,7 @@ from pydantic import (
 from sbg.boxes import BoxFormat
 from sbg.errors import UserError
 from sbg.files import replacing
+from sbg.legacy.settings import upgraded_settings
 
 SETTINGS_VERSION = 1
 DEFAULT_CONFIG = Path("sbg.toml")
@@ -121,12 +122,6 @@ class TrainSettings(Section):
     """A debiasing method. Like a model's name, it is looked up only by the training."""
     plain_weights: Path | None = None
     """A model trained on the same data without debiasing, for a method that would otherwise train one."""
-    rtpb: bool = False
-    """The same as `debias = "rtpb"`."""
-
-    @property
-    def method(self) -> str:
-        return "rtpb" if self.rtpb else self.debias
 
 
 class ExtractSettings(Section):
@@ -261,9 +256,11 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
     if fields.get("version", SETTINGS_VERSION) != SETTINGS_VERSION:
         raise UserError(f"{path}: version {fields['version']} comes from a newer sbg; upgrade sbg")
     try:
-        settings = Settings.model_validate(fields)
+        settings = Settings.model_validate(upgraded_settings(fields))
     except ValidationError as error:
         raise UserError(f"{path}: {_first_problem(error)}; fix that entry") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
     folder = path.absolute().parent
     fields = _map_paths(_entries(settings), lambda entry: folder / entry.expanduser())
     if "://" not in settings.cache:
@@ -274,21 +271,44 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
 
 
 def save_settings(settings: Settings, path: Path | str) -> None:
-    """Write `settings`, with every path inside the file's folder made relative to it."""
+    """Write `settings`, with every path inside the file's folder made relative to it.
+
+    An entry that is at its default is written only if it is one that people look for and it has an effect.
+    """
     folder = Path(path).absolute().parent
 
     def portable(entry: Path) -> str:
         return (entry.relative_to(folder) if entry.is_relative_to(folder) else entry).as_posix()
 
-    fields = _map_paths(_entries(settings, exclude_none=True), portable)
-    if settings.model.checkpoint is None:
-        fields["model"]["task"] = settings.model.task
+    fields = _map_paths(settings.model_dump(exclude_none=True), portable)
     if "://" not in settings.cache:
         fields["cache"] = portable(Path(settings.cache))
+    defaults = Settings(data=DataSettings(path=Path())).model_dump(mode="json")
+    shown = _shown_entries(settings)
+    for section in [name for name, entries in fields.items() if isinstance(entries, dict)]:
+        fields[section] = {
+            name: value
+            for name, value in fields[section].items()
+            if f"{section}.{name}" in shown or value != defaults[section].get(name)
+        }
     if not fields["bgan"]:
         del fields["bgan"]
     with replacing(Path(path)) as scratch:
         scratch.write_text(tomlkit.dumps(fields), encoding="utf-8")
+
+
+def _shown_entries(settings: Settings) -> set[str]:
+    model, shown = settings.model, {"data.path", "extract.feature_width"}
+    if model.checkpoint is not None:
+        return shown | ({"model.task"} if "task" in model.model_fields_set else set())
+    return shown | {
+        "detector.kind",
+        "model.name",
+        "model.task",
+        "model.preset",
+        "model.weights",
+        "train.seed",
+    }
 
 
 def set_detector_weights(config: Path, weights: Path) -> None:
@@ -305,10 +325,10 @@ def _place(cache: str) -> Path | str:
     return cache.rstrip("/") if "://" in cache else Path(cache).resolve()
 
 
-def _entries(settings: Settings, exclude_none: bool = False) -> dict[str, Any]:
+def _entries(settings: Settings) -> dict[str, Any]:
     """All entries, defaults included, but for a task that nobody chose: a checkpoint may yet name it."""
     exclude = None if "task" in settings.model.model_fields_set else {"model": {"task"}}
-    return settings.model_dump(exclude=exclude, exclude_none=exclude_none)
+    return settings.model_dump(exclude=exclude)
 
 
 def _map_paths(value: Any, change: Any) -> Any:

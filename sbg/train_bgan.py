@@ -1,20 +1,21 @@
 """Stage 2: training generators from a cache alone, and keeping them in it."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 
-from sbg.cache_schema import Cache, Lineage
+from sbg.cache_schema import Cache
 from sbg.corrections import BalancedRecipe, Generator, PaperRecipe, Recipe, fitting_splits
 from sbg.corrections.base import check_name
 from sbg.corrections.changes import best_for_reading, count_changes
-from sbg.corrections.lineage import fit_lineage, replaced_split
+from sbg.corrections.lineage import change_in_cache
 from sbg.devices import naming_a_full_gpu
 from sbg.errors import UserError
+from sbg.legacy.generators import generator_lineage
 
 __all__ = ["BalancedRecipe", "Generator", "PaperRecipe", "load_generator", "load_generators", "train_bgan"]
 
@@ -92,6 +93,23 @@ def file_name(generator: Generator) -> str:
     return f"{generator.method}-seed{generator.seed}"
 
 
+def requested_recipe(generator: Generator) -> Recipe:
+    """The recipe as it was asked for, before the size of the data settled anything."""
+    settings = generator.lineage.settings if generator.lineage else {}
+    return resolve_recipe(
+        generator.recipe.name, {key: value for key, value in settings.items() if key != "name"}
+    )
+
+
+def training_command(generator: Generator, recipe: Recipe) -> list[str]:
+    """The words after `sbg` that train `generator` again, with `recipe`."""
+    words = ["train-bgan", "--recipe", recipe.name, "--seed", str(generator.seed)]
+    words += [] if generator.method == Generator.kinds[recipe.name].method else ["--name", generator.method]
+    for key, value in recipe.model_dump(exclude_unset=True, exclude={"name"}).items():
+        words += ["--set", f"{key}={value}"]
+    return words
+
+
 def describe_training(cache: Cache, generator: Generator) -> str:
     """What the user is told of a generator that has just been saved."""
     parameters = sum(parameter.numel() for parameter in generator.parameters())
@@ -124,8 +142,8 @@ def load_generators(cache: Cache | str | Path) -> list[Generator]:
     for name, (generator, change) in zip(cache.generator_names(), read_generators(cache), strict=True):
         origin = cache.generator_location(name)
         if change:
-            named = "" if generator.method == type(generator).method else f" --name '{generator.method}'"
-            command = f"sbg train-bgan --recipe {generator.recipe.name} --seed {generator.seed}{named}"
+            words = training_command(generator, requested_recipe(generator))
+            command = shlex.join(["sbg", *words, "--cache", cache.location])
             raise UserError(f"{origin} is out of date: {change}; renew it with `{command}`, or delete it")
         if generators.setdefault((generator.method, generator.seed), generator) is not generator:
             raise UserError(f"{origin} is a second {generator.method} with seed {generator.seed}; move it")
@@ -136,32 +154,5 @@ def read_generators(cache: Cache) -> Iterator[tuple[Generator, str | None]]:
     """Each generator in a cache, and what has changed there since it was trained; None if nothing has."""
     for name in cache.generator_names():
         generator = Generator.from_bytes(cache.read_generator(name), cache.generator_location(name))
-        generator.lineage = generator.lineage or _version_1_lineage(cache, generator)
-        yield generator, _change(cache, generator, generator.lineage)
-
-
-def _change(cache: Cache, generator: Generator, lineage: Lineage) -> str | None:
-    ours, theirs = cache.header, generator.header
-    if (ours.classes, ours.predicates) != (theirs.classes, theirs.predicates):
-        return "it comes from the cache of another vocabulary"
-    is_same_model = ours.fingerprints.get("model") == theirs.fingerprints.get("model")
-    if is_same_model and ours.fingerprints.get("data") != theirs.fingerprints.get("data"):
-        return "it was trained on other annotations"
-    if ours.difference(theirs) or ours.tables != theirs.tables:
-        return "it comes from the cache of another model"
-    split, counts = replaced_split(cache, lineage), cache.predicate_counts()
-    if split or counts is None or not np.array_equal(counts, generator.counts):
-        return f"split {split or 'train'} was replaced or deleted after it was trained"
-    return None
-
-
-def _version_1_lineage(cache: Cache, generator: Generator) -> Lineage:
-    """Version 1 kept only the counts of its train split. If those agree, the present splits count as its."""
-    used_val = generator.method == "sbg-balanced" and "no validation" not in "".join(generator.remarks)
-    splits = [split for split in ("train", "val")[: 1 + used_val] if split in cache.splits()]
-    lineage = fit_lineage(cache, *splits)
-    # An imported split that has a lineage was written by a later release, and so after this generator.
-    is_imported = "model" not in cache.header.fingerprints
-    later = [split for split in splits if is_imported and cache.manifest(split).lineage]
-    inputs = lineage.inputs | {f"{split} split": "version 1" for split in later}
-    return lineage.model_copy(update={"settings": generator.recipe.model_dump(), "inputs": inputs})
+        generator.lineage = generator.lineage or generator_lineage(cache, generator.recipe.model_dump())
+        yield generator, change_in_cache(cache, generator)

@@ -22,6 +22,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_summaries(tmp_path_factory):
+    """The summaries of the tests' data sets stay out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SBG_CACHE_HOME", str(tmp_path_factory.mktemp("summaries")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of golden cases and real annotations."""

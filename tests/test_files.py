@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from sbg.files import replacing
+from sbg.files import replacing, replacing_together
 from sbg.weight_files import save_tensors
 
 
@@ -21,3 +24,27 @@ def test_weights_get_the_permissions_of_any_new_file(tmp_path):
     save_tensors(tmp_path / "model.safetensors", {"weight": torch.zeros(1)}, "key", {})
     (tmp_path / "plain").touch()
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from sbg.files import replacing_together
+with replacing_together(Path(sys.argv[1]), ["table.csv"]) as scratch:
+    (scratch / "table.csv").write_text("half")
+    os._exit(0)
+"""
+
+
+def test_only_the_scratch_folder_of_a_killed_command_is_removed(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED, tmp_path], check=True)
+    (abandoned,) = tmp_path.iterdir()
+    (tmp_path / ".my_notes").mkdir()
+    (tmp_path / ".my_notes/monday.txt").touch()
+    with replacing_together(tmp_path, ["table.csv"]) as running:
+        assert not abandoned.exists()
+        (running / "table.csv").write_text("first")
+        with replacing_together(tmp_path, ["table.csv"]) as later:
+            (later / "table.csv").write_text("second")
+    assert (tmp_path / "table.csv").read_text() == "first"
+    assert {path.name for path in tmp_path.iterdir()} == {"table.csv", ".my_notes"}

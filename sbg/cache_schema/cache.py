@@ -194,6 +194,15 @@ class Cache:
         """Whether split train came from `sbg import --annotations`."""
         return self._is_finished("train") and not self.manifest("train").has_logits
 
+    def is_whole(self, split: str) -> bool:
+        """Whether every checksum of a finished split holds."""
+        try:
+            for name in self.manifest(split).bundles:
+                Bundle.open(self.store, f"{split}/{name}").verify()
+        except DamageError:
+            return False
+        return True
+
     def drops_pairs(self, split: str) -> bool:
         """Whether the split kept only the best pairs of some image."""
         return "dropped_bounds" in self.manifest(split).arrays and any(

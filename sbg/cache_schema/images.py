@@ -1,5 +1,6 @@
 """An image's ground truth, and the digests by which the cache and every lineage know the image."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -92,3 +93,12 @@ def unpack_images(
 
 def digests_of(images: Iterable[AnnotatedImage]) -> ImageDigests:
     return np.array([(image.digest, image.pixel_digest) for image in images], dtype=np.uint64).reshape(-1, 2)
+
+
+def encode_digests(digests: ImageDigests) -> str:
+    """As text that JSON can hold."""
+    return b64encode(digests.astype("<u8").tobytes()).decode()
+
+
+def decode_digests(text: str) -> ImageDigests:
+    return np.frombuffer(b64decode(text), "<u8").reshape(-1, 2)

@@ -1,13 +1,13 @@
 """What an output was made from. Weights, caches, splits, generators and results all carry one such record."""
 
-from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from sbg.cache_schema.images import ImageDigests
+from sbg.cache_schema.images import ImageDigests, decode_digests, encode_digests
+
+_SPLIT, _GENERATOR = " split", " generator"
 
 
 class Lineage(BaseModel):
@@ -16,7 +16,7 @@ class Lineage(BaseModel):
     Attributes:
         settings: the value that was used for each entry that shaped the output.
         overridden: what the settings file said at the time, for the entries that an option replaced.
-        inputs: the digest of each input, by name.
+        inputs: the digest of each input, by its key. `sbg.project.inputs` has the kinds of input.
         images: those that it was fitted or tuned on; see `fitted_on`.
         owner: the way from the output to the settings file of its project, if that matters.
         approximate: whether it was fitted on a split that had dropped pairs.
@@ -33,12 +33,12 @@ class Lineage(BaseModel):
 
     @property
     def fitted_on(self) -> ImageDigests:
-        return np.frombuffer(b64decode(self.images), "<u8").reshape(-1, 2)
+        return decode_digests(self.images)
 
     def with_images(self, *images: ImageDigests) -> Self:
         """This record with `images` among those that it was fitted on."""
         rows = np.unique(np.concatenate([self.fitted_on, *images]), axis=0)
-        return self.model_copy(update={"images": b64encode(rows.astype("<u8").tobytes()).decode()})
+        return self.model_copy(update={"images": encode_digests(rows)})
 
     def derived_from(self, *parents: "Lineage | None") -> Self:
         """This record with the settings and inputs of `parents`, so that it can be checked without them."""
@@ -50,14 +50,26 @@ class Lineage(BaseModel):
             }
         )
 
-    def changed_settings(self, present: Mapping[str, Any]) -> list[str]:
-        """The entries that were edited. One that an option replaced may hold either value."""
-        return [
-            entry
-            for entry, used in self.settings.items()
-            if entry in present and present[entry] not in (used, self.overridden.get(entry, used))
-        ]
+    @property
+    def splits(self) -> dict[str, str]:
+        """The digest of each split of the cache that the output was made from."""
+        return self._inputs_of(_SPLIT)
 
-    def changed_inputs(self, digest_of: Callable[[str], str | None]) -> Iterator[str]:
-        """The inputs whose digest differs now. `digest_of` gives None for one that is not at hand."""
-        return (name for name, recorded in self.inputs.items() if digest_of(name) not in (recorded, None))
+    @property
+    def generators(self) -> dict[str, str]:
+        """The digest of each generator of the cache that the output was made from."""
+        return self._inputs_of(_GENERATOR)
+
+    def _inputs_of(self, suffix: str) -> dict[str, str]:
+        return {
+            key.removesuffix(suffix): digest for key, digest in self.inputs.items() if key.endswith(suffix)
+        }
+
+
+def split_key(split: str) -> str:
+    """The key of a cache's split among the inputs of a lineage."""
+    return split + _SPLIT
+
+
+def generator_key(name: str) -> str:
+    return name + _GENERATOR

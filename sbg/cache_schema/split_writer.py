@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import xxhash
 
@@ -50,14 +50,11 @@ class SplitWriter:
     def reopen_if_damaged(self) -> None:
         """Withdraw the commit of each damaged part, and the split's too, so that both are written again."""
         if self.is_finished():
-            try:
-                manifest = self._cache.manifest(self._split)
-                self._require_source(manifest.source)
-                for name in manifest.bundles:
-                    Bundle.open(self._store, f"{self._split}/{name}").verify()
+            with suppress(DamageError):
+                self._require_source(self._cache.manifest(self._split).source)
+            if self._cache.is_whole(self._split):
                 return
-            except DamageError:
-                self._store.delete(self._manifest_key)
+            self._cache.withdraw_split(self._split)
         for bundle in self._committed():
             try:
                 bundle.verify()

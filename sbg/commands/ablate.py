@@ -32,7 +32,8 @@ def command(
     """Train and score variants of the recipes. Run it again to resume."""
     from sbg.ablate import ablate
     from sbg.console import say
-    from sbg.project import Project, current_cache
+    from sbg.project.check import current_cache
+    from sbg.project.project import Project
 
     settings = optional_settings(config, cache)
     current_cache(Project(settings))

@@ -69,7 +69,7 @@ def command(
 
     from sbg.evaluate.grid import show_results
     from sbg.evaluate.methods import load_method
-    from sbg.project import Project
+    from sbg.project.project import Project
     from sbg.project.scoring import evaluate_project, results_folder
 
     settings = optional_settings(config, cache)

@@ -42,8 +42,9 @@ def command(
     config: Path | None,
 ) -> None:
     """Train a generator of per-pair biases from the cache, and save it there."""
-    from sbg.project import Project, current_cache
+    from sbg.project.check import current_cache
     from sbg.project.generators import train_generators
+    from sbg.project.project import Project
 
     options: dict[str, object] = {"iterations": iterations}
     for key, equals, value in (assignment.partition("=") for assignment in assignments):

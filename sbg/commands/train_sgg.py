@@ -1,3 +1,5 @@
+"""`sbg train-sgg`."""
+
 from pathlib import Path
 
 import click
@@ -14,7 +16,6 @@ from sbg.commands.options import config_option, project_settings, show_device, t
     metavar="METHOD",
     help="A debiasing method, such as ietrans, or none.  [default: the settings']",
 )
-@click.option("--rtpb/--no-rtpb", default=None, help="Train with or without --debias rtpb.")
 @click.option("--force", is_flag=True, help="Train even if the weights exist, and replace them.")
 @tensorboard_option
 def command(
@@ -22,23 +23,14 @@ def command(
     iterations: int | None,
     seed: int | None,
     debias: str | None,
-    rtpb: bool | None,
     force: bool,
 ) -> None:
     """Train the relation model that `extract` freezes. A stopped run resumes."""
     from sbg.console import say
-    from sbg.settings import NO_DEBIASING
     from sbg.train_sgg import train_sgg
 
     settings = project_settings(config)
-    # Either option outranks both entries.
-    if debias is not None:
-        if rtpb is False and debias == "rtpb":
-            raise click.UsageError("--debias rtpb and --no-rtpb contradict each other; give one")
-        rtpb = bool(rtpb)
-    elif rtpb is not None and rtpb != (settings.train.debias == "rtpb"):
-        debias = NO_DEBIASING
-    settings = settings.override("train", iterations=iterations, seed=seed, debias=debias, rtpb=rtpb)
+    settings = settings.override("train", iterations=iterations, seed=seed, debias=debias)
     show_device()
     model = train_sgg(settings, force=force)
     say(f"{settings.model.weights}: {model.name} for {model.task}. Next: sbg extract --split all")

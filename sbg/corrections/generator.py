@@ -150,7 +150,7 @@ class Generator(Correction, nn.Module, ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        splits = [name for name in FITTED_SPLITS if self.lineage and f"{name} split" in self.lineage.inputs]
+        splits = [name for name in FITTED_SPLITS if self.lineage and name in self.lineage.splits]
         return self.recipe.model_dump() | {"splits": "+".join(splits)}
 
     def check_model(self, classes: Sequence[str], predicates: Sequence[str], fingerprint: str | None) -> None:

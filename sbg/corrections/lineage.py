@@ -1,11 +1,19 @@
 """Which splits of a cache a correction was fitted on, and whether they are still there."""
 
+from typing import TYPE_CHECKING
+
+import numpy as np
+
 from sbg.cache_schema import Cache, Lineage
+from sbg.cache_schema.lineage import split_key
+
+if TYPE_CHECKING:
+    from sbg.corrections.generator import Generator
 
 
 def fit_lineage(cache: Cache, *splits: str) -> Lineage:
     """The record of something that is fitted on `splits` as they are now."""
-    inputs = {f"{split} split": cache.manifest(split).digest for split in splits}
+    inputs = {split_key(split): cache.manifest(split).digest for split in splits}
     for split in splits if "model" in cache.header.fingerprints else ():
         # With these a project can tell that the data has changed, even if the split is gone by then.
         inputs |= (cache.manifest(split).lineage or Lineage()).inputs
@@ -22,7 +30,25 @@ def replaced_split(cache: Cache, lineage: Lineage) -> str | None:
     Deleting a split to save space changes nothing, unless it was all that tied a fit to its model: an
     imported cache has no fingerprint of that.
     """
-    present = {f"{split} split": cache.manifest(split).digest for split in cache.splits()}
+    present = {split: cache.manifest(split).digest for split in cache.splits()}
     if "model" not in cache.header.fingerprints:
-        present.setdefault("train split", "deleted")
-    return next((name.removesuffix(" split") for name in lineage.changed_inputs(present.get)), None)
+        present.setdefault("train", "deleted")
+    return next(
+        (split for split, digest in lineage.splits.items() if present.get(split, digest) != digest), None
+    )
+
+
+def change_in_cache(cache: Cache, generator: "Generator") -> str | None:
+    """What has changed in `cache` since `generator` was trained from it; None if nothing has."""
+    now, then = cache.header, generator.header
+    if (now.classes, now.predicates) != (then.classes, then.predicates):
+        return "it comes from the cache of another vocabulary"
+    is_same_model = now.fingerprints.get("model") == then.fingerprints.get("model")
+    if is_same_model and now.fingerprints.get("data") != then.fingerprints.get("data"):
+        return "it was trained on other annotations"
+    if now.difference(then) or now.tables != then.tables:
+        return "it comes from the cache of another model"
+    split, counts = replaced_split(cache, generator.lineage or Lineage()), cache.predicate_counts()
+    if split or counts is None or not np.array_equal(counts, generator.counts):
+        return f"split {split or 'train'} was replaced or deleted after it was trained"
+    return None

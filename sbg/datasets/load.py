@@ -79,6 +79,7 @@ def load_dataset(
         unplaced,
         source.measured_sizes,
         files.record(),
+        *source.image_places(),
     )
 
 

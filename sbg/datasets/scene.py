@@ -85,6 +85,7 @@ class Dataset:
         unplaced: how many images with a relation the split file does not name.
         measured_sizes: where the images were measured, the sizes of those that are listed with another.
         image_record: the text that `sbg init` saves of the image files, if there are any.
+        image_folders, image_suffixes: where image files were sought, and how their names end.
     """
 
     classes: tuple[str, ...]
@@ -96,6 +97,8 @@ class Dataset:
     unplaced: int = 0
     measured_sizes: dict[str, Size] | None = None
     image_record: str | None = None
+    image_folders: frozenset[Path] = frozenset()
+    image_suffixes: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(scenes):,} {split}" for split, scenes in self.splits.items())
@@ -108,6 +111,27 @@ class Dataset:
             split: [scene for scene in own if len(scene.relations)] for split, own in self.splits.items()
         }
         return replace(self, splits=splits)
+
+    def renumbered(self, classes: tuple[str, ...], predicates: tuple[str, ...]) -> Self:
+        """With its names in another order, which `classes` and `predicates` give."""
+        if (classes, predicates) == (self.classes, self.predicates):
+            return self
+        class_numbers, predicate_numbers = (
+            _new_numbers(self.classes, classes),
+            _new_numbers(self.predicates, predicates),
+        )
+
+        def renumber(scene: Scene) -> Scene:
+            relations = np.column_stack([scene.relations[:, :2], predicate_numbers[scene.relations[:, 2]]])
+            return replace(scene, labels=class_numbers[scene.labels], relations=relations)
+
+        splits = {split: list(map(renumber, scenes)) for split, scenes in self.splits.items()}
+        return replace(self, classes=classes, predicates=predicates, splits=splits)
+
+
+def _new_numbers(names: tuple[str, ...], order: tuple[str, ...]) -> NDArray[np.int64]:
+    numbers = {name: number for number, name in enumerate(order)}
+    return np.arange(len(names)) if names == order else np.array([numbers[name] for name in names])
 
 
 def image_digests(scenes: Iterable[Scene]) -> ImageDigests:

@@ -37,6 +37,7 @@ class Source:
         self._contents: dict[Path, Contents] = {}
         self._files_at: dict[int, list[Path]] = {}
         self._roots = [data.images] if data.images else [self.folder / "images", self.folder]
+        self._sought: set[tuple[tuple[str, ...], str, str]] = set()
         self._image_folders: dict[tuple[str, ...], list[Path]] = {}
 
     def glob(self, pattern: str) -> list[Path]:
@@ -170,10 +171,28 @@ class Source:
         if subfolders not in self._image_folders:
             folders = [root / name for name in (*subfolders, "") for root in self._roots]
             self._image_folders[subfolders] = [folder for folder in folders if folder.is_dir()]
+        parent, _, base_name = file_name.rpartition("/")
+        self._sought.add(
+            (subfolders, parent, base_name[base_name.rfind(".") :].lower() if "." in base_name else "")
+        )
         candidates = [folder / file_name for folder in self._image_folders[subfolders]]
         found = next((path for path in candidates if path.is_file()), None)
         self.found_an_image |= found is not None
         return found or candidates[0]
+
+    def image_places(self) -> tuple[frozenset[Path], frozenset[str]]:
+        """Every folder in which an image was sought, whether it exists or not, and the images' suffixes."""
+        folders = {
+            root / name / parent
+            for subfolders, parent, _ in self._sought
+            for name in (*subfolders, "")
+            for root in self._roots
+        }
+        return frozenset(folders), frozenset(suffix for *_, suffix in self._sought)
+
+    def nearby_files(self) -> list[Path]:
+        """The JSON and h5 files among which a reader chooses."""
+        return [path for depth in self._depths for path in self.files_at(depth)]
 
     @property
     def _depths(self) -> range:

@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from sbg.cache_schema import Lineage
+from sbg.cache_schema.lineage import split_key
 from sbg.corrections import Correction, Inf
 from sbg.errors import UserError
 from sbg.evaluate.results import Results
@@ -111,7 +112,7 @@ def earlier_rows(
         else:
             kept.append((scores, row))
             notes += [f"{row['name']} is kept from an earlier run; --fresh leaves it out.", *row["remarks"]]
-    used = {name: digest for name, digest in lineage.inputs.items() if name.endswith(" split")}
+    used = {split_key(split): digest for split, digest in lineage.splits.items()}
     return (
         kept,
         list(dict.fromkeys(notes)),

@@ -15,6 +15,7 @@ from PIL import Image
 from sbg.cache_schema import Cache, Coverage, Header, Lineage, Part
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import FITTED_SPLITS
+from sbg.cache_schema.lineage import split_key
 from sbg.cache_schema.part import Array
 from sbg.console import progress
 from sbg.corrections import (
@@ -246,7 +247,7 @@ def _joined(scores: list[Scores], earlier: list[Scores]) -> list[Scores]:
 
 def _split_digests(cache: Cache, split: str) -> dict[str, str]:
     used = [name for name in cache.splits() if name in (*FITTED_SPLITS, split)]
-    return {f"{name} split": cache.manifest(name).digest for name in used}
+    return {split_key(name): cache.manifest(name).digest for name in used}
 
 
 def _check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) -> list[str]:
@@ -302,7 +303,7 @@ def _notes(cache: Cache, split: str, rows: Sequence[Correction], scores: Sequenc
         and (untrained := list(compress(cache.header.predicates[1:], counts == 0)))
     ):
         notes.append(f"Left unadjusted, having no training rows: {listed(untrained)}.")
-    if flattered := [row.method for row in rows if row.lineage and f"{split} split" in row.lineage.inputs]:
+    if flattered := [row.method for row in rows if row.lineage and split in row.lineage.splits]:
         notes.append(
             f"Fitted or tuned on this split, which flatters them: {listed([*dict.fromkeys(flattered)])}."
         )

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from sbg.cache_schema import Coverage, Header, Lineage
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.split_writer import PART_BYTES
-from sbg.datasets import Scene
+from sbg.datasets import Scene, fingerprint
 from sbg.errors import UserError
 from sbg.models.sampling import PairBudget
 from sbg.settings import ExtractSettings
@@ -41,14 +42,13 @@ class SplitPlan:
             return "sampled"
         return "best" if self.options.keep_best else "all"
 
-    @property
+    @cached_property
     def source(self) -> str:
-        """A digest of all that shapes the split and is not in the header."""
+        """A digest of all that shapes the split's parts, apart from the header. The images' order counts."""
         keep_best = self.options.keep_best if self.coverage == "best" else None
         shape = [self.coverage, keep_best, self.options.image_features, self.part_images]
-        if self.header.format_version == 1:  # Its header covers the annotations of all splits.
-            return digest(shape)
-        return digest([shape, self.lineage.inputs, self.lineage.settings.get("data.exif") == "upright"])
+        is_upright = self.lineage.settings.get("data.exif") == "upright"
+        return digest([shape, self.lineage.inputs, is_upright, fingerprint(self.scenes)])
 
     def parts(self) -> list[Sequence[Scene]]:
         parts, start, size = [], 0, 0

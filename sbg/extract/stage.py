@@ -10,7 +10,6 @@ from sbg.cache_schema import (
     Cache,
     FrequencyTable,
     Header,
-    Lineage,
     Manifest,
     Part,
     Projection,
@@ -20,7 +19,7 @@ from sbg.cache_schema import (
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
 from sbg.console import note, progress
-from sbg.datasets import SPLITS, Dataset, Scene, check_images, fingerprint, load_dataset
+from sbg.datasets import SPLITS, Dataset, Scene, check_images
 from sbg.devices import World, exact_convolutions, join_world, naming_a_full_gpu
 from sbg.errors import UserError
 from sbg.extract.plan import USUAL_DETECTIONS, SplitPlan
@@ -28,10 +27,11 @@ from sbg.extract.probes import choose_precision, fit_projection, spread
 from sbg.extract.recorder import Recorder
 from sbg.models import SceneGraphModel, load_model
 from sbg.models.detectors.matched import MatchedDetector
-from sbg.project import Project, require_current
-from sbg.project.check import outdated_cache, refusal
-from sbg.project.legacy import has_sampled_digests
-from sbg.project.records import cache_lineage, read_cache_lineage, split_lineage
+from sbg.project.check import Outdated, out_of_date, require_current, why_out_of_date
+from sbg.project.data import DataSummary
+from sbg.project.lineages import cache_lineage, record
+from sbg.project.project import Project
+from sbg.project.stages import CACHE, MODEL, SPLIT
 from sbg.settings import Settings
 
 PART_IMAGES = 256
@@ -58,67 +58,77 @@ def extract(
         projection: for a new cache, in place of the one that would be fitted.
         force: delete what the cache holds of other weights, data or settings, rather than refuse.
     """
-    dataset = load_dataset(settings.require_data())
-    names = list(splits or [name for name, scenes in dataset.splits.items() if scenes])
-    for name in names:
-        if not dataset.splits.get(name):
-            raise UserError(
-                f"{settings.require_data().path}: split {name} has no images; choose another --split"
-            )
-    project = Project(settings, dataset)
-    require_current(project, "model")
+    project, names = Project(settings), list(splits or SPLITS)
+    data = project.require_data()
+    if unknown := [name for name in names if name not in data.summary.splits]:
+        raise UserError(
+            f"{settings.require_data().path}: split {unknown[0]} has no images; choose another --split"
+        )
+    require_current(project, MODEL)
     with join_world() as world, exact_convolutions():
-        unlabelled = settings.model_copy(update={"model": settings.model.model_copy(update={"label": None})})
-        model = load_model(unlabelled, dataset.classes, dataset.predicates).to(world.device)
-        model.detector.store_outputs(settings.frozen_outputs)
-        if settings.has_hub_detector and settings.model.task == "sgdet":
-            model.hub_detector = MatchedDetector.from_settings(settings.detector, model.classes)
-        wanted = _describe(model, dataset, settings)
-        reads_pixels = bool(model.detector.strides or model.hub_detector)
+        model = _load_model(settings, data.summary, world)
+        wanted, existing = _describe(model, data.summary, settings), project.cache
+        stale = _stale_outputs(project, existing, wanted, names) if existing else []
+        is_replaced = any(each.stage is CACHE for each in stale)
+        if stale and not force:
+            raise _refusal(stale[0])
+        kept = [] if existing is None or is_replaced else _whole_splits(existing, names, stale)
+        if existing and kept == names and not stale:
+            return {name: existing.manifest(name) for name in names}
 
-        def plan_for(header: Header) -> list[SplitPlan]:
-            return [
-                SplitPlan(
-                    name,
-                    dataset.splits[name],
-                    header,
-                    settings.extract,
-                    part_images,
-                    _as_recorded(project, name, split_lineage(project, name, reads_pixels)),
-                )
-                for name in names
-            ]
-
-        existing = project.cache
-        plans = plan_for(_as_begun(wanted, existing))
-        in_the_way = _in_the_way(project, existing, plans, force) if existing else set()
+        dataset, project = data.dataset.related(), project.refreshed()
+        header = wanted if existing is None or is_replaced else _with_cache_settings(wanted, existing)
+        plans = [
+            SplitPlan(
+                name,
+                dataset.splits[name],
+                header,
+                settings.extract,
+                part_images,
+                record(project, SPLIT, name),
+            )
+            for name in names
+            if name not in kept
+        ]
+        deleted = (
+            []
+            if existing is None or is_replaced
+            else _splits_to_delete(project, existing, plans, stale, force)
+        )
         world.wait_for_all()
         if world.rank == 0:
-            if reads_pixels:
+            if model.detector.strides or model.hub_detector:
                 check_images(scene for plan in plans for scene in plan.scenes)
-            if existing and None in in_the_way:
-                note(f"Replacing {existing.location}.")
-                existing.clear()
-                existing, plans = None, plan_for(wanted)
-            elif existing:
-                for split in sorted(filter(None, in_the_way)):
-                    note(f"Deleting split {split} of {existing.location}.")
-                    existing.delete_split(split)
+            if existing and is_replaced:
+                _clear(existing)
+                existing = None
+            for split in deleted if existing else ():
+                note(f"Deleting split {split} of {settings.cache}.")
+                Cache(settings.cache).delete_split(split)
             _check_room(model, plans, existing, Store(settings.cache))
             if existing is None:
                 _create_cache(project, model, wanted, dataset, projection)
         world.wait_for_all()
         cache = Cache(settings.cache)
-        cache.require_header(_as_begun(wanted, cache))
-        plans = plan_for(cache.header)
+        cache.require_header(_with_cache_settings(wanted, cache))
         recorder = Recorder(model, cache.header, settings.extract, cache.projection())
-        manifests = {plan.name: _write_split(cache, recorder, plan, world) for plan in plans}
+        for plan in plans:
+            _write_split(cache, recorder, plan, world)
         if recorder.overflows:
             note(f"{recorder.overflows:,} batches overflowed in mixed precision, and were done in float32.")
-        return manifests
+        return {name: cache.manifest(name) for name in names}
 
 
-def _describe(model: SceneGraphModel, dataset: Dataset, settings: Settings) -> Header:
+def _load_model(settings: Settings, data: DataSummary, world: World) -> SceneGraphModel:
+    unlabelled = settings.model_copy(update={"model": settings.model.model_copy(update={"label": None})})
+    model = load_model(unlabelled, data.classes, data.predicates).to(world.device)
+    model.detector.store_outputs(settings.frozen_outputs)
+    if settings.has_hub_detector and settings.model.task == "sgdet":
+        model.hub_detector = MatchedDetector.from_settings(settings.detector, model.classes)
+    return model
+
+
+def _describe(model: SceneGraphModel, data: DataSummary, settings: Settings) -> Header:
     options = settings.extract
     full_width = model.feature_width(options.features)
     return Header(
@@ -131,52 +141,82 @@ def _describe(model: SceneGraphModel, dataset: Dataset, settings: Settings) -> H
         if options.feature_width == "full"
         else min(full_width, options.feature_width),
         feature_source=options.features,
-        fingerprints={"model": model.fingerprint, "data": fingerprint(dataset.splits.get("train", []))}
+        fingerprints={"model": model.fingerprint, "data": data.splits["train"].ground_truth}
         | ({"detector": model.hub_detector.fingerprint} if model.hub_detector else {}),
     )
 
 
-def _as_begun(header: Header, cache: Cache | None) -> Header:
-    """`header` with what the making of `cache` has settled."""
-    if cache is None:
-        return header
-    begun = cache.header
-    # Version 1 has another digest of the data, which the project's check compares.
-    data = {"data": begun.fingerprints.get("data", "")} if begun.format_version == 1 else {}
-    settled = {"precision": begun.precision, "format_version": begun.format_version}
-    return header.model_copy(update=settled | {"fingerprints": header.fingerprints | data})
+def _with_cache_settings(header: Header, cache: Cache) -> Header:
+    """Copy the precision, the format version and the digest of the data from the existing cache.
+
+    Releases have digested the data in several ways, and the cache's lineage is what compares it.
+    """
+    held = cache.header
+    fingerprints = header.fingerprints | {"data": held.fingerprints.get("data", "")}
+    return header.model_copy(
+        update={
+            "precision": held.precision,
+            "format_version": held.format_version,
+            "fingerprints": fingerprints,
+        }
+    )
 
 
-def _as_recorded(project: Project, split: str, lineage: Lineage) -> Lineage:
-    """The lineage that an earlier release stored for `split`, if nothing has changed; else `lineage`."""
-    cache = project.cache
-    recorded = cache.manifest(split).lineage if cache and split in cache.splits() else None
-    if recorded is None or recorded.settings != lineage.settings or not has_sampled_digests(recorded):
-        return lineage
-    return lineage if any(recorded.changed_inputs(project.digest)) else recorded
-
-
-def _in_the_way(project: Project, cache: Cache, plans: list[SplitPlan], force: bool) -> set[str | None]:
-    """The splits that must go before `plans` are written, None standing for the whole cache."""
-    if read_cache_lineage(cache.header) is None:
+def _stale_outputs(project: Project, cache: Cache, wanted: Header, names: list[str]) -> list[Outdated]:
+    """The cache as a whole if it is out of date, and else those of its splits that are."""
+    whole = next(iter(CACHE.outputs(project)), None)
+    if whole is None:
         raise UserError(
             f"{cache.location} was imported, and extraction never replaces that; choose another --cache"
         )
-    fix = f"choose another --cache, or replace it with {project.command('extract --force')}"
-    refusals = {output.split: refusal(project, output) for output in outdated_cache(project, cache)}
-    if difference := cache.header.difference(plans[0].header):
-        refusals.setdefault(None, UserError(f"{cache.location} was made with {difference}; {fix}"))
+    if stale := why_out_of_date(project, CACHE, whole):
+        return [stale]
+    if difference := cache.header.difference(_with_cache_settings(wanted, cache)):
+        return [out_of_date(project, CACHE, whole, f"it was made with {difference}", is_asked_for=True)]
+    found = (
+        why_out_of_date(project, SPLIT, split, is_asked_for=split.name in names)
+        for split in SPLIT.outputs(project)
+    )
+    return list(filter(None, found))
+
+
+def _refusal(stale: Outdated) -> UserError:
+    return (
+        stale.refusal()
+        if stale.is_foreign
+        else UserError(f"{stale}; choose another --cache, or {stale.advice}")
+    )
+
+
+def _whole_splits(cache: Cache, names: list[str], stale: list[Outdated]) -> list[str]:
+    """Those of `names` that are finished, current and undamaged."""
+    current = set(cache.splits()) - {each.output.name for each in stale}
+    return [name for name in names if name in current and cache.is_whole(name)]
+
+
+def _splits_to_delete(
+    project: Project, cache: Cache, plans: list[SplitPlan], stale: list[Outdated], force: bool
+) -> list[str]:
+    """The `stale` splits, and those whose parts cannot be joined to the parts of their plan."""
+    deleted = [each.output.name for each in stale]
+    outputs = {output.name: output for output in SPLIT.outputs(project)}
     for plan in plans:
-        if SplitWriter(cache, plan.name, plan.source).has_other_source():
-            made = f"{cache.location}: split {plan.name} was made from other data or settings"
-            refusals.setdefault(plan.name, UserError(f"{made}; {fix}"))
-    if refusals and not force:
-        raise next(iter(refusals.values()))
-    if None in refusals and (foreign := set(cache.begun_splits()) - set(SPLITS)):
+        if plan.name not in deleted and SplitWriter(cache, plan.name, plan.source).has_other_source():
+            # A finished split is current here. It is only damaged, and the data set has another order by now.
+            if not force and plan.name not in cache.splits():
+                cause = "it was begun with other data or settings"
+                raise _refusal(out_of_date(project, SPLIT, outputs[plan.name], cause, is_asked_for=True))
+            deleted.append(plan.name)
+    return deleted
+
+
+def _clear(cache: Cache) -> None:
+    if foreign := set(cache.begun_splits()) - set(SPLITS):
         raise UserError(
             f"{cache.location}/{min(foreign)} is not sbg's; move it away to let the cache be replaced"
         )
-    return set(refusals)
+    note(f"Replacing {cache.location}.")
+    cache.clear()
 
 
 def _check_room(model: SceneGraphModel, plans: list[SplitPlan], cache: Cache | None, store: Store) -> None:
@@ -247,7 +287,7 @@ def _create_cache(
     Cache.open_or_create(settings.cache, header.model_copy(update={"lineage": lineage}), tables)
 
 
-def _write_split(cache: Cache, recorder: Recorder, plan: SplitPlan, world: World) -> Manifest:
+def _write_split(cache: Cache, recorder: Recorder, plan: SplitPlan, world: World) -> None:
     writer = SplitWriter(cache, plan.name, plan.source, plan.lineage)
     parts = plan.parts()
     committed = writer.committed_parts()
@@ -256,7 +296,7 @@ def _write_split(cache: Cache, recorder: Recorder, plan: SplitPlan, world: World
     left = [position for position in range(len(parts)) if position not in committed]
     own = left[world.rank :: world.size]
 
-    records = (record for position in own for record in recorder.records(parts[position], plan.coverage))
+    records = (each for position in own for each in recorder.records(parts[position], plan.coverage))
     records_shown = progress(
         records, f"Extracting {plan.name}", sum(len(parts[position]) for position in own)
     )
@@ -280,4 +320,3 @@ def _write_split(cache: Cache, recorder: Recorder, plan: SplitPlan, world: World
         committed = writer.committed_parts()
         writer.finish([committed[position] for position in range(len(parts))], plan.coverage)
     world.wait_for_all()
-    return cache.manifest(plan.name)

@@ -104,13 +104,14 @@ def init_project(
     )
     dataset = load_dataset(recorded, keep_unrelated=True, earlier=_earlier_split(config, saved_split))
     _refuse_unread_splits(source, dataset)
-    found = {"flip": survives_flipping(dataset.predicates), "image_sizes": dataset.measured_sizes}
-    settings = settings.override("data", **source.model_dump() | found)
+    settings = settings.override("data", **source.model_dump() | {"image_sizes": dataset.measured_sizes})
 
     if checkpoint and detector in (None, "maskrcnn-benchmark"):
         settings = with_benchmark_checkpoint(settings, dataset, checkpoint, model_config, model, task)
     else:
         settings = with_detector_files(settings, checkpoint, model_config)
+    if settings.model.checkpoint is None:  # Only training mirrors images.
+        settings = settings.override("data", flip=survives_flipping(dataset.predicates))
     settings = with_checked_backbone(settings, config)
     if settings.detector.kind != "none":
         settings, dataset = _with_checked_images(settings, dataset)

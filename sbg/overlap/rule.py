@@ -72,13 +72,18 @@ def find_copies(images: Images) -> set[int]:
     return copies
 
 
+def could_be_fitted_on(digests: ImageDigests, fitted_on: ImageDigests, compared: ImageDigests) -> bool:
+    """False if `count_fitted_on` is 0 for the images with these `digests`, whatever their boxes are."""
+    return bool(np.isin(digests[digests > 0], _not_compared(fitted_on, compared)).any())
+
+
 def count_fitted_on(images: Images, fitted_on: ImageDigests, compared: ImageDigests) -> int:
     """How many of `images` a model or a correction was fitted on, which kept only the digests `fitted_on`.
 
     Args:
         compared: the images of train and val. `find_same_images` judges those, with all their boxes at hand.
     """
-    annotations, pixels = fitted_on[~np.isin(fitted_on[:, 0], compared[:, 0])].T
+    annotations, pixels = _not_compared(fitted_on, compared).T
     known_pixels, known_annotations = set(pixels.tolist()) - {0}, set(annotations.tolist())
     without_pixels = set(annotations[pixels == 0].tolist())
     by_pixels = {row for row, image in enumerate(images) if image.pixel_digest in known_pixels}
@@ -89,6 +94,10 @@ def count_fitted_on(images: Images, fitted_on: ImageDigests, compared: ImageDige
     }
     is_certain = by_pixels or _rare_annotations(images, (images[row].digest for row in by_annotation))
     return len(by_pixels | by_annotation) if is_certain else 0
+
+
+def _not_compared(fitted_on: ImageDigests, compared: ImageDigests) -> ImageDigests:
+    return fitted_on[~np.isin(fitted_on[:, 0], compared[:, 0])]
 
 
 def coinciding(

@@ -16,10 +16,11 @@ from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.predictor import Predictor
-from sbg.project import Project, require_current
-from sbg.project.generators import require_configured
+from sbg.project.check import out_of_date, require_current
+from sbg.project.project import Project
+from sbg.project.stages import GENERATOR, MODEL
 from sbg.settings import DetectorSettings, ModelSettings, Settings, Task, load_settings
-from sbg.train_bgan import Generator, load_generator, load_generators
+from sbg.train_bgan import Generator, file_name, load_generator, load_generators
 
 _STARTER_REMARK = (
     "This is the starter model. It reads only labels and boxes, and has met GQA-200's test images, so do not "
@@ -145,7 +146,7 @@ def _load_model(
             f"--checkpoint, such as `{starter.NAME}`"
         )
     if settings.data:
-        require_current(Project(settings), "model")
+        require_current(Project(settings), MODEL)
     return load_model(settings), task
 
 
@@ -199,7 +200,13 @@ def _cached_generator(
     generators = sorted(
         load_generators(cache), key=lambda each: (each.method != settings.bgan.method, each.seed)
     )
-    return require_configured(generators[0], settings) if generators else None
+    if not generators:
+        return None
+    project = Project(settings)
+    for output in GENERATOR.outputs(project):
+        if output.name == file_name(generators[0]) and output.flaw:
+            raise out_of_date(project, GENERATOR, output, output.flaw, is_asked_for=False).refusal()
+    return generators[0]
 
 
 def _for_reading(

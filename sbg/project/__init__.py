@@ -1,6 +1,4 @@
-"""A project's outputs, what each was made from, and the check that they are still current."""
+"""A project's outputs, what each was made from, and the check that they are still current.
 
-from sbg.project.check import Outdated, current_cache, outdated, require_current
-from sbg.project.inputs import Project
-
-__all__ = ["Outdated", "Project", "current_cache", "outdated", "require_current"]
+`stages.py` has the table of stages, and `check.py` the one function that says why an output is out of date.
+"""

@@ -1,24 +1,24 @@
-"""The check that runs before any command uses a project's detector, weights or cache."""
+"""Why an output of a project is out of date. Every command asks here before it uses one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from sbg import starter
+import numpy as np
+
 from sbg.cache_schema import Cache, Lineage
 from sbg.console import note
-from sbg.datasets import image_digests
 from sbg.errors import UserError
-from sbg.overlap import count_fitted_on
-from sbg.project.inputs import Project
-from sbg.project.legacy import has_sampled_digests, sampled_file_digest
-from sbg.project.records import owns_detector, read_cache_lineage, read_detector_lineage, read_model_lineage
-from sbg.settings import Settings
+from sbg.legacy import projects as legacy
+from sbg.project.inputs import DataInput, Input, cache_inputs, data_inputs, file_inputs, present_digest
+from sbg.project.outputs import Output
+from sbg.project.project import Project, recorded_entries
+from sbg.project.records import is_own_cache
+from sbg.project.stages import CACHE, DETECTOR, SPLIT, STAGES, Stage
+from sbg.settings import DEFAULT_CONFIG, DataSettings, Settings
 
-Stage = Literal["detector", "model", "cache"]
-
-_COMMANDS = {"detector": "train-detector --force", "model": "train-sgg --force", "cache": "extract --force"}
+_DEFAULTS = recorded_entries(Settings(data=DataSettings(path=Path())))
 
 
 @dataclass(frozen=True)
@@ -26,49 +26,94 @@ class Outdated:
     """An output that its project would no longer make.
 
     Attributes:
-        split: for a cache, the one split that is out of date; None for all of it.
+        cause: what has changed, in words.
+        advice: what to do about it, with the whole command.
+        is_foreign: whether it was made from another data set, so that it may be worth keeping.
     """
 
     stage: Stage
-    place: str
-    change: str
-    split: str | None = None
+    output: Output
+    cause: str
+    advice: str
+    is_foreign: bool = False
 
     def __str__(self) -> str:
-        return f"{self.place} is out of date: {self.change}"
+        state = "does not belong here" if self.is_foreign else "is out of date"
+        return f"{self.output.place} {state}: {self.cause}"
+
+    def refusal(self) -> UserError:
+        return UserError(f"{self}; {self.advice}")
 
 
-def outdated(project: Project, through: Stage = "cache") -> Iterator[Outdated]:
-    """What is out of date, from the detector to `through`. What is missing is not.
+def why_out_of_date(
+    project: Project, stage: Stage, output: Output, *, is_asked_for: bool = False
+) -> Outdated | None:
+    """None if `output` is current or missing.
 
-    A detector that the project was given is refused if it has met an image of the test split.
+    Args:
+        is_asked_for: whether the stage's own command asks for this output now. Its options must then be
+            those of the output too. To every other command, an option does not make its output out of date.
     """
-    settings = project.settings
-    if settings.model.checkpoint is None:
-        if settings.detector.kind != "none" and settings.detector.weights:
-            yield from _outdated_detector(project, settings.detector.weights)
-        if through != "detector":
-            yield from _outdated_model(project)
-    if through == "cache" and project.cache:
-        yield from outdated_cache(project, project.cache)
+    if (lineage := output.lineage) is None:
+        return None
+    cached = cache_inputs(project) if lineage.splits or lineage.generators else []
+    inputs = [*cached, *data_inputs(), *file_inputs(), *legacy.recorded_inputs(lineage)]
+    changed = _changed_input(project, lineage, inputs)
+    if isinstance(changed, DataInput) and stage.place_entry and _is_foreign(project, output):
+        made = "extracted from" if stage is CACHE else "trained on"
+        advice = f"set `{stage.place_entry}` in {_config_name(project)} to another place, or move it away"
+        return Outdated(stage, output, f"it was {made} another data set", advice, is_foreign=True)
+    cause = _changed_setting(project, stage, output, is_asked_for) or output.flaw
+    if changed and not cause:
+        cause = changed.describe_change(project, output.images())
+    return out_of_date(project, stage, output, cause, is_asked_for) if cause else None
 
 
-def require_current(project: Project, through: Stage = "cache") -> None:
-    """Refuse the first output that is out of date, with what changed and the command that renews it."""
-    for output in outdated(project, through):
-        raise refusal(project, output)
-
-
-def refusal(project: Project, output: Outdated) -> UserError:
-    return UserError(
-        f"{output}; renew it with {project.command(_COMMANDS[output.stage])}, or all that follows from it "
-        f"with {project.command('run --force')}"
+def out_of_date(project: Project, stage: Stage, output: Output, cause: str, is_asked_for: bool) -> Outdated:
+    """`output` as out of date for this `cause`, with the command that renews it."""
+    given = {entry: project.entries[entry] for entry in project.settings.overridden if entry in stage.options}
+    options = (
+        given
+        if is_asked_for
+        else {entry: value for entry, value in output.options.items() if entry in stage.options}
     )
+    advice = f"renew it with {project.command(*output.command, *_as_words(options))}"
+    if stage.is_costly and not is_asked_for:
+        advice += f", or all that follows from it with {project.command('run', '--force')}"
+    return Outdated(stage, output, cause, advice)
+
+
+def outdated(project: Project, through: Stage = SPLIT) -> Iterator[Outdated]:
+    """What is out of date, from the detector to the stage `through`."""
+    for stage in STAGES[: STAGES.index(through) + 1]:
+        yield from outdated_in(project, stage)
+
+
+def outdated_in(project: Project, stage: Stage, *, is_asked_for: bool = False) -> Iterator[Outdated]:
+    """The outputs of this one stage that are out of date."""
+    found = (
+        why_out_of_date(project, stage, output, is_asked_for=is_asked_for)
+        for output in stage.outputs(project)
+    )
+    return filter(None, found)
+
+
+def is_current(project: Project, stage: Stage) -> bool:
+    """Whether no output of `stage` is missing or out of date."""
+    return all(
+        output.lineage and not why_out_of_date(project, stage, output) for output in stage.outputs(project)
+    )
+
+
+def require_current(project: Project, through: Stage = SPLIT) -> None:
+    """Refuse the first output that is out of date, with what changed and the command that renews it."""
+    for stale in outdated(project, through):
+        raise stale.refusal()
 
 
 def current_cache(project: Project) -> Cache:
     """The cache of the settings, checked if it is the project's. Any other is taken as it is."""
-    cache = Cache(project.settings.cache)
+    cache = project.cache or Cache(project.settings.cache)
     if is_own_cache(project.settings, cache):
         require_current(project)
         if project.absent:
@@ -78,71 +123,69 @@ def current_cache(project: Project) -> Cache:
     return cache
 
 
-def is_own_cache(settings: Settings, cache: Cache) -> bool:
-    """Whether `cache` was extracted, and lies where the settings of a data set put theirs."""
-    is_project = settings.data is not None and "cache" not in settings.overridden
-    return is_project and read_cache_lineage(cache.header) is not None
+def changed_data(project: Project, lineage: Lineage) -> str | None:
+    """What has changed in the data set since the output with `lineage` was made."""
+    inputs = [
+        source
+        for source in (*data_inputs(), *legacy.recorded_inputs(lineage))
+        if isinstance(source, DataInput)
+    ]
+    changed = _changed_input(project, lineage, inputs)
+    return changed.describe_change(project, lineage.fitted_on) if changed else None
 
 
-def _outdated_detector(project: Project, path: Path) -> Iterator[Outdated]:
-    lineage = read_detector_lineage(project, path)
-    if lineage is None:
-        return
-    if owns_detector(project, path, lineage) and (change := project.change(lineage, options="detector.")):
-        yield Outdated("detector", str(path), change)
-    elif count := _count_test_images(project, lineage):
-        raise UserError(
-            f"{path} was trained on {count:,} images of the test split; use a detector that has not met "
-            "them, or take them out of test"
-        )
+def _changed_input(project: Project, lineage: Lineage, inputs: Iterable[Input]) -> Input | None:
+    recorded = (source for source in inputs if source.key in lineage.inputs)
+    return next(
+        (
+            source
+            for source in recorded
+            if present_digest(project, source) not in (None, lineage.inputs[source.key])
+        ),
+        None,
+    )
 
 
-def outdated_cache(project: Project, cache: Cache) -> Iterator[Outdated]:
-    lineage = read_cache_lineage(cache.header)
-    if lineage is None:
-        return
-    if change := project.change(lineage) or _misreading(project, cache):
-        yield Outdated("cache", cache.location, change)
-        return
-    for split in cache.splits():
-        own = cache.manifest(split).lineage
-        if own and (change := project.change(own, images=cache.images(split))):
-            yield Outdated("cache", f"{cache.location}/{split}", change, split)
-
-
-def _misreading(project: Project, cache: Cache) -> str | None:
-    if project.settings.model.checkpoint is None:
-        return None
-    from sbg.models.checkpoint import is_misread  # torchvision is slow to import
-
-    if is_misread(project.settings, cache.header):
-        return f"an earlier sbg ran {project.settings.model.checkpoint} otherwise than its own code does"
+def _changed_setting(project: Project, stage: Stage, output: Output, is_asked_for: bool) -> str | None:
+    settings, lineage = project.settings, output.lineage or Lineage()
+    defaults = {entry: _DEFAULTS[entry] for entry in stage.settings if legacy.lists_every_setting(lineage)}
+    used = defaults | lineage.settings | dict(output.unattributed if is_asked_for else {})
+    # An option of `extract` concerns only the splits that are asked for, and one of `train-sgg` no detector.
+    in_file = {
+        entry: value
+        for entry, value in settings.overridden.items()
+        if not is_asked_for and (stage is DETECTOR or not entry.startswith("train."))
+    }
+    present = project.entries | in_file
+    if settings.model.checkpoint and "task" not in settings.model.model_fields_set:
+        del present["model.task"]  # The checkpoint's config decides.
+    for entry, value in used.items():
+        allowed = (value,) if is_asked_for else (value, lineage.overridden.get(entry, value))
+        if entry in present and present[entry] not in allowed:
+            was, now = ("unset" if each is None else each for each in (value, present[entry]))
+            is_option = entry in (settings.overridden.keys() - in_file) or (
+                is_asked_for and entry in lineage.overridden
+            )
+            return f"{entry}{'' if is_option else f' in {_config_name(project)}'} changed from {was} to {now}"
     return None
 
 
-def _outdated_model(project: Project) -> Iterator[Outdated]:
-    path, lineage = project.settings.model.weights, read_model_lineage(project)
-    if lineage is None:
-        if path.exists():
-            yield Outdated("model", str(path), "it is not a whole model from `sbg train-sgg`")
-    elif starter.is_starter(path) and (count := _count_test_images(project, lineage)):
-        raise UserError(
-            f"{path} is the starter model, which was trained on {count:,} images of the test split; "
-            "set model.weights to another file, and train a model of your own"
-        )
-    elif change := project.change(lineage):
-        yield Outdated("model", str(path), change)
-    elif count := _count_test_images(project, lineage):
-        yield Outdated("model", str(path), f"it or its detector was trained on {count:,} images of test")
+def _is_foreign(project: Project, output: Output) -> bool:
+    """Whether the data set has none of the output's images; or, if it recorded none, few of its names."""
+    summary, images = project.require_data().summary, output.images()
+    if not len(images):
+        return 2 * len(output.names.intersection([*summary.classes, *summary.predicates])) < len(output.names)
+    present = np.concatenate([split.digests for split in summary.splits.values()])
+    return not np.isin(images[images > 0], present).any()
 
 
-def _count_test_images(project: Project, lineage: Lineage) -> int:
-    """How many test images an output was fitted on, outside the present train and val splits."""
-    if not lineage.images:
-        return 0
-    images = [scene.annotated_image() for scene in project.scenes("test")]
-    if has_sampled_digests(lineage):
-        for image, scene in zip(images, project.scenes("test"), strict=True):
-            image.pixel_digest = sampled_file_digest(scene.image_path)
-    compared = image_digests([*project.scenes("train"), *project.scenes("val")])
-    return count_fitted_on(images, lineage.fitted_on, compared)
+def _as_words(options: dict[str, Any]) -> Iterator[object]:
+    """Entries as the options of a command."""
+    for entry, value in options.items():
+        flag = f"--{entry.partition('.')[2].replace('_', '-')}"
+        if value is not None and value is not False:
+            yield from (flag,) if value is True else (flag, value)
+
+
+def _config_name(project: Project) -> str:
+    return (project.settings.path or DEFAULT_CONFIG).name

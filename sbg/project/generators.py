@@ -4,18 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sbg.cache_schema import Cache, Lineage
-from sbg.console import note, say
+from sbg.console import say
 from sbg.corrections import Generator, Recipe
 from sbg.errors import UserError
-from sbg.project.check import is_own_cache
-from sbg.project.inputs import Project
 from sbg.settings import BganSettings, Settings
 from sbg.train_bgan import (
     describe_training,
     file_name,
-    load_generators,
     new_generator,
-    read_generators,
+    requested_recipe,
     resolve_recipe,
     train_generator,
 )
@@ -44,52 +41,10 @@ def train_generators(
     if name is None and chosen.name == section.recipe_name:
         name = section.name
     for seed in dict.fromkeys(seeds or section.seeds):
-        _train(cache, section, chosen, seed, name)
+        train_and_save(cache, section, chosen, seed, name)
 
 
-def renew_generators(cache: Cache, settings: Settings) -> None:
-    """Train again each generator that is out of date, and those of [bgan] that are missing."""
-    section, seeds = settings.bgan, set()
-    for generator, change in list(read_generators(cache)):
-        recipe = _wanted_recipe(generator, section)
-        if change := change or _edit(generator, settings):
-            note(f"{generator.method} with seed {generator.seed} is out of date: {change}.")
-            _train(cache, section, recipe, generator.seed, generator.method)
-        if generator.method == section.method:
-            seeds.add(generator.seed)
-    missing = [seed for seed in section.seeds if seed not in seeds]
-    if missing and (section.seed is not None or not seeds):
-        train_generators(cache, section, seeds=missing)
-
-
-def current_generators(project: Project, cache: Cache) -> list[Generator]:
-    """The cache's generators. One that the project would no longer train is refused."""
-    generators = load_generators(cache)
-    for generator in generators if is_own_cache(project.settings, cache) else ():
-        _refuse(project, generator, project.change(generator.lineage or Lineage()))
-    return [require_configured(generator, project.settings) for generator in generators]
-
-
-def require_configured(generator: Generator, settings: Settings) -> Generator:
-    """`generator`, unless [bgan] was edited after it was trained."""
-    _refuse(Project(settings), generator, _edit(generator, settings))
-    return generator
-
-
-def edited_setting(settings: Settings, cache: Cache) -> str | None:
-    """An entry of [bgan] that has changed since one of the cache's generators was trained."""
-    return next(filter(None, (_edit(generator, settings) for generator, _ in read_generators(cache))), None)
-
-
-def _refuse(project: Project, generator: Generator, change: str | None) -> None:
-    if change:
-        raise UserError(
-            f"{generator.method} with seed {generator.seed} is out of date: {change}; renew it with "
-            f"{project.command('run')}"
-        )
-
-
-def _train(cache: Cache, section: BganSettings, recipe: Recipe, seed: int, name: str | None) -> None:
+def train_and_save(cache: Cache, section: BganSettings, recipe: Recipe, seed: int, name: str | None) -> None:
     generator = train_generator(
         cache, recipe, seed, name, _entries(section, recipe.name) | {"recipe": section.recipe_name}
     )
@@ -111,12 +66,12 @@ def _follows(generator: Generator, section: BganSettings) -> bool:
     return generator.method in (section.method, is_general and type(generator).method)
 
 
-def _wanted_recipe(generator: Generator, section: BganSettings) -> Recipe:
+def wanted_recipe(generator: Generator, section: BganSettings) -> Recipe:
     """What it was asked for, with the edits to `section` since. Runs of other names keep their settings."""
     lineage, name = generator.lineage or Lineage(), generator.recipe.name
-    requested = {key: value for key, value in lineage.settings.items() if key != "name"}
     if not _follows(generator, section):
-        return resolve_recipe(name, requested)
+        return requested_recipe(generator)
+    requested = {key: value for key, value in lineage.settings.items() if key != "name"}
     configured, then, now = configured_recipe(section), dict(lineage.overridden), _entries(section, name)
     if generator.method == section.method and configured.name not in (name, then.get("recipe")):
         return configured
@@ -126,11 +81,12 @@ def _wanted_recipe(generator: Generator, section: BganSettings) -> Recipe:
     )
 
 
-def _edit(generator: Generator, settings: Settings) -> str | None:
+def edited_entry(generator: Generator, settings: Settings) -> str | None:
+    """An entry of [bgan] that has changed since `generator` was trained, in words."""
     if "cache" in settings.overridden or settings.path is None or not _follows(generator, settings.bgan):
         return None
     section, used = settings.bgan, generator.recipe.model_dump()
-    wanted = _wanted_recipe(generator, section).sized_for(int(generator.counts.sum())).model_dump()
+    wanted = wanted_recipe(generator, section).sized_for(int(generator.counts.sum())).model_dump()
     if not generator.header.feature_width:
         wanted["region"] = "none"
     # Only what the section says or said counts, since another release has other defaults.

@@ -1,25 +1,28 @@
 """`sbg eval` and `sbg table` within a project: where its results go, and whether they are still current."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache as computed_once
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from sbg.cache_schema import Cache, Lineage
+from sbg.cache_schema import Cache
+from sbg.cache_schema.images import AnnotatedImage
 from sbg.corrections import Correction
-from sbg.datasets.images import read_image
+from sbg.datasets import Scene, read_image
 from sbg.errors import UserError
 from sbg.evaluate import Results, evaluate
-from sbg.evaluate.methods import edited_source
-from sbg.project.check import current_cache, is_own_cache, require_current
-from sbg.project.generators import current_generators, edited_setting
-from sbg.project.inputs import Project
-from sbg.project.records import read_cache_lineage
+from sbg.project.check import current_cache, outdated_in, require_current, why_out_of_date
+from sbg.project.lineages import record
+from sbg.project.outputs import results_output
+from sbg.project.project import Project
+from sbg.project.records import is_own_cache, model_name, read_cache_lineage
+from sbg.project.stages import GENERATOR, RESULTS
 from sbg.settings import DEFAULT_CONFIG, Settings, load_settings
+from sbg.train_bgan import load_generators
 
 
 def results_folder(settings: Settings, split: str) -> Path:
@@ -27,53 +30,48 @@ def results_folder(settings: Settings, split: str) -> Path:
     return settings.results if split == "test" else settings.results / split
 
 
-def model_name(settings: Settings, cache: Cache) -> str:
-    """What tables call the model. The project's label outranks the cache's, so changing it is free."""
-    header = cache.header
-    if not is_own_cache(settings, cache):
-        return header.model
-    return settings.model.label or header.default_name or header.model
-
-
 def evaluate_project(
     project: Project, split: str, out: Path, methods: Sequence[Correction] = (), **options: Any
 ) -> Results:
     """Score the settings' cache with all its generators, and `methods`. `options` are those of `evaluate`."""
     settings, cache = project.settings, current_cache(project)
-    corrections = [*current_generators(project, cache), *methods]
-    lineage = project.record([], [f"{name} generator" for name in cache.generator_names()])
+    for stale in outdated_in(project, GENERATOR):
+        raise stale.refusal()
+    corrections, lineage = [*load_generators(cache), *methods], record(project, RESULTS)
     if "cache" not in settings.overridden:
         made_from = read_cache_lineage(cache.header) if is_own_cache(settings, cache) else None
         lineage = lineage.derived_from(made_from).model_copy(update={"owner": project.owner(out)})
     options.setdefault("keep_methods", True)
-    # The ids of any other cache say nothing of the project's images.
+    # The images of any other cache are not the project's.
     if is_own_cache(settings, cache):
-        options["find_image"] = partial(_find_image, project, split)
+        options["find_image"] = _image_finder(project, cache, split)
     model = model_name(settings, cache)
     return evaluate(cache, corrections, split, out, model=model, lineage=lineage, **options)
 
 
-def _find_image(project: Project, split: str, image_id: str) -> Image.Image | None:
-    """None if it is missing or unfit, as it may be in a project that reads no pixels."""
-    scenes = [scene for scene in project.scenes(split) if scene.image_id == image_id]
-    with suppress(UserError):
-        return read_image(scenes[0]) if len(scenes) == 1 else None
-    return None
+def _image_finder(project: Project, cache: Cache, split: str) -> Callable[[str], Image.Image | None]:
+    """An image is found by its content, because the data set may have other ids and names by now."""
 
+    @computed_once
+    def cached_images() -> dict[str, AnnotatedImage]:
+        return {image.image_id: image for image in cache.annotations(split)}
 
-def results_change(project: Project, folder: Path, lineage: Lineage) -> str | None:
-    """What has changed since the results in `folder` were scored; None if nothing has."""
-    edited = edited_source(folder, lineage.settings.get("rows", ()))
-    edited = edited or (edited_setting(project.settings, project.cache) if project.cache else None)
-    if project.cache and is_own_cache(project.settings, project.cache):
-        require_current(project)
-    elif project.cache or project.settings.data is None:
-        # An imported cache is scored as it is, so only what it holds can change.
-        held = {
-            name: value for name, value in lineage.inputs.items() if name.endswith((" split", " generator"))
-        }
-        lineage = Lineage(inputs=held)
-    return project.change(lineage) or edited
+    def find(image_id: str) -> Image.Image | None:
+        """None if it is missing or unfit, as it may be in a project that reads no pixels."""
+        summary = project.data and project.data.summary
+        if not summary or split not in summary.splits or not (paths := summary.splits[split].paths):
+            return None
+        image, digests = cached_images()[image_id], summary.splits[split].digests
+        rows = (digests[:, 0] == image.digest).nonzero()[0].tolist()
+        if len(rows) > 1:
+            rows = [row for row in rows if digests[row, 1] == image.pixel_digest]
+        with suppress(UserError):
+            annotation = image.boxes, image.labels, image.relations
+            scene = Scene(image_id, image.file_name, *image.size, *annotation, exif=summary.exif)
+            return read_image(replace(scene, image_path=Path(paths[rows[0]]))) if rows else None
+        return None
+
+    return find
 
 
 def load_current_results(folders: Sequence[Path]) -> dict[Path, Results]:
@@ -99,9 +97,11 @@ def _checked(folder: Path, results: Results) -> Results:
     if results_folder(settings, results.split).resolve() != folder.resolve():
         return results
     project = Project(settings)
-    if change := results_change(project, folder, results.lineage):
-        command = project.command("eval" if results.split == "test" else f"eval --split {results.split}")
-        raise UserError(f"{folder} is out of date: {change}; renew it with {command}")
-    if project.cache and is_own_cache(settings, project.cache):
-        return replace(results, model=model_name(settings, project.cache))
-    return results
+    is_own = project.cache and is_own_cache(settings, project.cache)
+    if is_own:
+        require_current(project)
+    if stale := why_out_of_date(project, RESULTS, results_output(project, folder, results)):
+        raise stale.refusal()
+    return (
+        replace(results, model=model_name(settings, project.cache)) if project.cache and is_own else results
+    )

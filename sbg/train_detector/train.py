@@ -9,7 +9,7 @@ import torch
 
 from sbg.boxes import MATCH_IOU
 from sbg.console import note, progress
-from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset, read_image
+from sbg.datasets import Dataset, Scene, check_images, fingerprint, read_image
 from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou
@@ -17,8 +17,9 @@ from sbg.models.detectors.backbone import SIDES
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import SUFFIX, save_detector
 from sbg.models.detectors.trunks import is_transformer
-from sbg.project import Project
-from sbg.project.records import default_detector_path, detector_lineage
+from sbg.project.lineages import detector_lineage
+from sbg.project.project import Project
+from sbg.project.records import default_detector_path
 from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 from sbg.train_detector.batches import Batches
 from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
@@ -60,7 +61,8 @@ def train_detector(
     """
     path = Path(out or _default_path(settings))
     _check_request(settings, path, force)
-    dataset = load_dataset(settings.require_data(), keep_unrelated=True)
+    project = Project(settings)
+    dataset = project.require_data().dataset
     scenes, validation = dataset.splits.get("train", []), dataset.splits.get("val", [])
     if not _has_boxes(scenes):
         raise UserError(f"{settings.require_data().path}: the training split has no box; annotate some")
@@ -83,7 +85,7 @@ def train_detector(
     }
     state_path = path.with_suffix(".unfinished")
     batches = Batches(scenes, detector.transform, learner.batch_size, flip, seed, learner.zooms)
-    lineage = detector_lineage(Project(settings, dataset.related()), path, iterations)
+    lineage = detector_lineage(project, path, iterations)
     pixels = lineage.inputs.get("detector files"), lineage.settings.get("data.exif")
     resumable = run | {"detector": detector.describe(), "pictures": pixels}
     fit(learner, batches, images_at_once(settings), state_path, resumable, force)

@@ -48,7 +48,7 @@ def build_model(settings: Settings, dataset: Dataset, counts: Counts) -> SceneGr
         classifies=settings.training_task != "predcls",
         **entries,
     )
-    name = wanted.label or default_name(wanted.name, settings.train.method)
+    name = wanted.label or default_name(wanted.name, settings.train.debias)
     model = SceneGraphModel(
         detector, config, settings.training_task, dataset.classes, dataset.predicates, name
     )

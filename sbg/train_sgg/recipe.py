@@ -122,7 +122,7 @@ def choose_recipe(settings: Settings, num_images: int) -> Recipe:
             compensate=True,
             keep_best_average=True,
             flip=flip,
-            debias=train.method,
+            debias=train.debias,
         )
         if train.iterations is None:
             fewest, most = _OPEN_INTERVAL
@@ -149,6 +149,6 @@ def choose_recipe(settings: Settings, num_images: int) -> Recipe:
             compensate=False,
             keep_best_average=False,
             flip=flip,
-            debias=train.method,
+            debias=train.debias,
         )
     return replace(recipe, learning_rate=train.learning_rate or recipe.learning_rate)

@@ -10,7 +10,7 @@ import torch
 from sbg import starter
 from sbg.cache_schema import Lineage
 from sbg.console import note
-from sbg.datasets import Dataset, Scene, check_images, fingerprint, load_dataset
+from sbg.datasets import Scene, check_images, fingerprint
 from sbg.datasets.splits import validation_sample
 from sbg.devices import World, join_world, naming_a_full_gpu
 from sbg.errors import UserError
@@ -18,9 +18,12 @@ from sbg.files import replacing
 from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.models.weights import load_weights, read_header, save_weights, trained_method
-from sbg.project import Project, outdated, require_current
-from sbg.project.records import model_lineage, read_model_lineage, training_data
-from sbg.settings import NO_DEBIASING, Settings, TrainSettings
+from sbg.project.check import changed_data, outdated_in, require_current
+from sbg.project.lineages import model_lineage
+from sbg.project.project import Project
+from sbg.project.records import read_model_lineage
+from sbg.project.stages import DETECTOR, MODEL
+from sbg.settings import NO_DEBIASING, Settings
 from sbg.train_sgg.box_classifier import fit_box_classifier
 from sbg.train_sgg.build import build_model
 from sbg.train_sgg.counts import Counts
@@ -46,40 +49,44 @@ def train_sgg(settings: Settings, on_step: StepHook | None = None, *, force: boo
         force: replace weights that were trained with other settings or data, rather than refuse.
     """
     _check_settings(settings)
-    dataset = load_dataset(settings.require_data())
-    project = Project(settings, dataset)
-    require_current(project, "detector")
+    project = Project(settings)
+    require_current(project, DETECTOR)
+    if settings.model.weights.exists() and not force:
+        _require_as_asked(project)
+        if on_step is None:
+            note(f"{settings.model.weights} is already trained with these settings.")
+            return load_weights(settings.model.weights)
     with join_world() as world:
-        _train(project, dataset, world, on_step, force)
+        _train(project, world, on_step)
         world.wait_for_all()
     return load_weights(settings.model.weights)
 
 
-def _train(project: Project, dataset: Dataset, world: World, on_step: StepHook | None, force: bool) -> None:
+def _require_as_asked(project: Project) -> None:
+    _ = project.require_data().summary  # A data set that is not here is an error, and not a note.
+    for stale in outdated_in(project, MODEL, is_asked_for=True):
+        if stale.is_foreign:
+            raise stale.refusal()
+        raise UserError(f"{stale}; set model.weights to another file, or {stale.advice}")
+
+
+def _train(project: Project, world: World, on_step: StepHook | None) -> None:
+    dataset, project = project.require_data().dataset.related(), project.refreshed()
     settings = project.settings
     path, train = settings.model.weights, dataset.splits["train"]
     counts = Counts.of(train, len(dataset.classes), len(dataset.predicates), settings.model.preset == "paper")
     torch.manual_seed(settings.train.seed)
     model = build_model(settings, dataset, counts)
-    kind = method_class(settings.train.method)
+    kind = method_class(settings.train.debias)
     recipe = choose_recipe(settings, len(train))
     if kind.shard_images > 1:
         recipe = replace(recipe, shards=max(1, min(recipe.shards, recipe.batch_size // kind.shard_images)))
     val = validation_sample(dataset.splits["val"], recipe.validation_images)
     record = _describe_run(model, recipe, train, val)
-    if path.exists() and not force:
-        if (cause := _difference(project)) is not None:
-            raise UserError(
-                f"{path}: holds a model trained with other settings or data{cause}; set model.weights to "
-                f"another file, or replace it with {project.command('train-sgg --force')}"
-            )
-        if on_step is None:
-            note(f"{path} is already trained with these settings.")
-            return
-    plain = _plain_model(project, dataset, world) if kind.needs_plain else None
+    plain = _plain_model(project, world) if kind.needs_plain else None
     if model.detector.strides or (plain and plain.detector.strides):
         check_images([*train, *val])
-    lineage = model_lineage(project, kind.needs_plain)
+    lineage = model_lineage(project)
     path.parent.mkdir(parents=True, exist_ok=True)
     world.wait_for_all()
 
@@ -107,7 +114,7 @@ def _train(project: Project, dataset: Dataset, world: World, on_step: StepHook |
         resume_path.unlink(missing_ok=True)
 
 
-def _plain_model(project: Project, dataset: Dataset, world: World) -> SceneGraphModel:
+def _plain_model(project: Project, world: World) -> SceneGraphModel:
     """The frozen model of `train.plain_weights`, or else one for PredCls that is kept beside the weights."""
     settings = project.settings
     # The weights must not depend on whether the plain model was trained just now.
@@ -116,12 +123,15 @@ def _plain_model(project: Project, dataset: Dataset, world: World) -> SceneGraph
             _check_plain_weights(project, path)
         else:
             path = settings.model.weights.with_suffix(".plain.safetensors")
-            note(f"{settings.train.method} starts from a plain model, {path}.")
+            note(f"{settings.train.debias} starts from a plain model, {path}.")
             plain = settings.override("model", weights=path, task="predcls", label=settings.model.name)
-            own = Project(plain.override("train", debias=NO_DEBIASING), dataset)
-            is_stale = path.exists() and _difference(own) is not None
+            own = project.refreshed(plain.override("train", debias=NO_DEBIASING))
+            is_ready = path.exists() and not any(outdated_in(own, MODEL, is_asked_for=True))
             world.wait_for_all()
-            _train(own, dataset, world, on_step=None, force=is_stale)
+            if is_ready:
+                note(f"{path} is already trained with these settings.")
+            else:
+                _train(own, world, on_step=None)
             world.wait_for_all()
         return load_weights(path).to(world.device)
 
@@ -134,21 +144,13 @@ def _check_plain_weights(project: Project, path: Path) -> None:
         problem = "is not a whole model from `sbg train-sgg`" if path.exists() else "does not exist"
     elif (method := trained_method(read_header(path))) != NO_DEBIASING:
         problem = f"was trained with {method}"
-    elif change := project.change(training_data(lineage)):
+    elif change := changed_data(project, lineage):
         problem = f"was trained on other data ({change})"
     else:
         return
     raise UserError(
         f"train.plain_weights: {path} {problem}; name a plain model of this data set, or remove the entry"
     )
-
-
-def _difference(project: Project) -> str | None:
-    """None if the project's weights are what it asks for; else what changed in brackets, if that is known."""
-    settings = project.settings
-    for output in outdated(project, "model"):
-        return f" ({output.change})"
-    return None if _has_same_options(read_header(settings.model.weights)["training"], settings) else ""
 
 
 def _check_settings(settings: Settings) -> None:
@@ -162,25 +164,12 @@ def _check_settings(settings: Settings) -> None:
     if wanted.effect == "TDE":
         raise UserError("model.effect: TDE needs a checkpoint of the causal predictor; remove the entry")
     train = settings.train
-    if train.rtpb and train.debias not in (NO_DEBIASING, "rtpb"):
-        raise UserError(f"train.rtpb and train.debias = {train.debias!r} ask for two methods; choose one")
-    method_class(train.method)
-    if model_class(wanted.name, for_training=True).counts_only and train.method != NO_DEBIASING:
+    method_class(train.debias)
+    if model_class(wanted.name, for_training=True).counts_only and train.debias != NO_DEBIASING:
         raise UserError(
-            f"the {wanted.name} baseline has no loss for {train.method} to act on; choose another "
+            f"the {wanted.name} baseline has no loss for {train.debias} to act on; choose another "
             "model.name, or train without debiasing"
         )
-
-
-def _has_same_options(training: dict[str, Any], settings: Settings) -> bool:
-    """Whether weights with this record were asked for as they are now, whatever the presets did then."""
-    files = {"plain_weights"}  # The lineage compares their content.
-    wanted, recipe = settings.train.model_dump(exclude=files), training.get("recipe", {})
-    asked = training.get("lineage", {}).get("settings", {})
-    # Version 1 kept only the resolved values, and newer entries are at their defaults in older files.
-    resolved = {name: recipe[name] for name, value in wanted.items() if name in recipe and value is not None}
-    given = {name: asked[f"train.{name}"] for name in wanted if f"train.{name}" in asked}
-    return bool(recipe) and TrainSettings().model_dump(exclude=files) | resolved | given == wanted
 
 
 def _describe_run(

@@ -13,7 +13,10 @@ from sbg import load_settings
 from sbg.datasets import check_images, fingerprint, load_dataset
 from sbg.datasets.formats import vg_images
 from sbg.errors import UserError
-from sbg.project import Project
+from sbg.project.check import changed_data
+from sbg.project.lineages import record
+from sbg.project.project import Project
+from sbg.project.stages import MODEL
 from tests.datasets.test_properties import graph_lists, triplets
 from tests.datasets.writers import (
     CLASSES,
@@ -110,11 +113,11 @@ def test_counts_and_aliases_are_saved_and_shape_the_lineage(tmp_path, monkeypatc
     saved = load_settings()
     assert load_dataset(saved.data).classes[1:] == ("person", "plant", "shirt", "window")
 
-    lineage = Project(saved).record([], ["classes", "predicates", "train annotations"])
-    assert Project(saved).change(lineage) is None
+    lineage = record(Project(saved), MODEL)
+    assert changed_data(Project(saved), lineage) is None
     changes = {"top_classes": 3, "top_predicates": 3, "class_aliases": aliases, "predicate_aliases": aliases}
     for entry, value in (changes | {"image_sizes": {f"{100 + n}.jpg": (999, 64) for n in range(10)}}).items():
-        assert "changed" in Project(saved.override("data", **{entry: value})).change(lineage)
+        assert "changed" in changed_data(Project(saved.override("data", **{entry: value})), lineage)
 
     aliases.write_text("on\nof\n")
     assert "no line has two names" in refused(*start, "--force", "--predicate-aliases", aliases)

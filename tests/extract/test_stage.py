@@ -183,7 +183,7 @@ def relabel(project, sbg):
         (relabel, (), "annotations of split val have changed"),
         (None, ("--features", "backbone"), "different feature source"),
         (None, ("--feature-width", 8), "different feature width"),
-        (None, ("--split", "val", "--pairs", "annotated"), "other data or settings"),
+        (None, ("--split", "val", "--pairs", "annotated"), "extract.pairs changed from all to annotated"),
         (None, ("--keep-best", 5), "is for sgdet"),
         (lambda project, _: next(project.glob("scenes/test/*.png")).unlink(), (), ".png"),
     ],

@@ -16,6 +16,7 @@ class Album:
 
     def __init__(self, folder, count=16):
         self.folder, self.images, self._next = Path(folder), {}, 0
+        self.export_seed = None
         self.folder.mkdir(parents=True, exist_ok=True)
         self.add(count)
 
@@ -74,7 +75,29 @@ class Album:
                     "predicate_id": image["predicate"],
                 }
             )
+        if self.export_seed is not None:
+            export_again(contents, random.Random(self.export_seed))
         (self.folder / "annotations.json").write_text(json.dumps(contents))
+
+
+def export_again(contents, chance):
+    """The same annotations in another order, with other ids for images, boxes, classes and predicates."""
+    shift, classes, predicates = chance.randrange(1000), *(chance.sample([1, 2, 3], 3) for _ in range(2))
+    for image in contents["images"]:
+        image["id"] += shift
+    for category in contents["categories"]:
+        category["id"] = classes[category["id"] - 1]
+    for box in contents["annotations"]:
+        box |= {key: box[key] + shift for key in ("id", "image_id")}
+        box["category_id"] = classes[box["category_id"] - 1]
+    for relation in contents["rel_annotations"]:
+        relation |= {key: relation[key] + shift for key in ("image_id", "subject_id", "object_id")}
+        relation["predicate_id"] = predicates[relation["predicate_id"] - 1]
+    contents["rel_categories"] = [
+        name for _, name in sorted(zip(predicates, contents["rel_categories"], strict=True))
+    ]
+    for key in ("images", "annotations", "rel_annotations", "categories"):
+        chance.shuffle(contents[key])
 
 
 def edit_settings(entries, config="sbg.toml"):

@@ -49,7 +49,7 @@ def test_predict_refuses_them_too_unless_they_are_named(album):
         ("detector.backbone", None, "model.safetensors"),
         ("data.flip", True, "model.safetensors"),
         ("train.learning_rate", 0.1, "model.safetensors"),
-        ("train.rtpb", True, "model.safetensors"),
+        ("train.debias", "rtpb", "model.safetensors"),
         ("extract.features", "backbone", "cache.zarr"),
         ("extract.feature_width", 4, "cache.zarr"),
         ("extract.pairs", "annotated", "cache.zarr/train"),
@@ -65,7 +65,7 @@ def test_an_edited_entry_is_named(album, refused, entry, value, output):
     [
         ("train", "model.safetensors", "train-sgg"),
         ("val", "model.safetensors", "train-sgg"),
-        ("test", "cache.zarr/test", "extract"),
+        ("test", "cache.zarr/test", "extract --split test"),
     ],
 )
 @pytest.mark.parametrize("change", ["annotation", "image file"])
@@ -89,7 +89,7 @@ def test_a_cache_does_not_outlive_its_weights(album, sbg, refused):
     assert "cache.zarr is out of date" in refused(*EVAL)
     assert "model.safetensors has changed" in refused("extract")
     sbg("extract", "--force")
-    assert "`sbg train-bgan --recipe balanced --seed 0`" in refused(*EVAL)
+    assert "`sbg train-bgan --recipe balanced --seed 0 --set iterations=2`" in refused(*EVAL)
     sbg("train-bgan", "--iterations", 2)
     assert "results is out of date" in refused("table", "results")
     sbg(*EVAL)
@@ -121,7 +121,7 @@ def test_force_deletes_nothing_that_a_user_put_into_the_cache(album, refused):
 
 
 def test_an_option_does_not_make_its_own_output_out_of_date(album, sbg, refused):
-    sbg("train-sgg", "--force", "--seed", 1, "--iterations", 3, "--rtpb")
+    sbg("train-sgg", "--force", "--seed", 1, "--iterations", 3, "--debias", "rtpb")
     sbg("extract", "--force", "--feature-width", 4, "--split", "train", "--pairs", "annotated")
     sbg("run")
     cache = Cache("cache.zarr")
@@ -197,4 +197,4 @@ def test_a_detector_belongs_to_the_project_that_trained_it(tmp_path, monkeypatch
     album.put(first("train"), predicate=1 + album.images[first("train")]["predicate"] % 3)
     assert "model.safetensors is out of date" in refused("extract")
     album.put(first("train"), boxes=[[1, 1, 9, 9]] * 3)
-    assert "`sbg train-detector --force`" in refused("train-sgg", "--force")
+    assert "`sbg train-detector --force --iterations 1 --seed 5`" in refused("train-sgg", "--force")

@@ -1,4 +1,4 @@
-"""Seeded sequences of what users do, none of which may end in a stale or contaminated table.
+"""Seeded sequences of what users do, none of which may end in a wrong table or a needless refusal.
 
 Each machine keeps its own account of what every output was made from, by watching which files a command
 wrote. It reads none of sbg's records.
@@ -62,10 +62,22 @@ class Machine:
 
     def score(self):
         command = self.chance.choice(self.scoring)
+        is_current, times = self.is_current(), dict(self.times)
         is_scored = self.sbg(*command)
         self.outcomes[is_scored] += 1
         if is_scored:
             self.assert_right(self.made["results"])
+        if is_current:
+            assert is_scored, "needless refusal:\n" + "\n".join(self.log)
+            assert self.times | {"results": 0} == times | {"results": 0}, "needless work:\n" + "\n".join(
+                self.log
+            )
+
+    def is_current(self):
+        """Whether every output is there, and was made of what it would be made of now."""
+        return all(
+            output in self.made and self.made[output] == self.is_made(output) for output in self.outputs
+        )
 
     def delete_split(self):
         shutil.rmtree(f"cache.zarr/{self.chance.choice(SPLITS)}", ignore_errors=True)
@@ -91,9 +103,11 @@ class ProjectMachine(Machine):
         """The contents of a split, less what a later one has."""
         names, later = saved_split(), SPLITS[SPLITS.index(split) + 1 :]
         taken = {self.album.images[name]["paint"] for other in later for name in names[other]}
-        return [
-            self.album.content(name) for name in names[split] if self.album.images[name]["paint"] not in taken
-        ]
+        contents = (self.album.content(name) for name in names[split])
+        # A copy within a split counts once, and the order of a split means nothing.
+        return sorted(
+            {repr(image): image for image in contents if image["paint"] not in taken}.values(), key=repr
+        )
 
     def is_made(self, output):
         if output == "model":
@@ -141,6 +155,22 @@ class ProjectMachine(Machine):
 
     def replace_an_image(self):
         self.album.put(self.some_image(), paint=self.chance.randrange(1000, 10**9))
+
+    def export_with_other_ids_and_in_another_order(self):
+        self.album.export_seed = self.chance.randrange(10**9)
+        self.album.save()
+
+    def reorder_the_split_file(self):
+        names = {split: self.chance.sample(names, len(names)) for split, names in saved_split().items()}
+        Path("sbg-splits.json").write_text(json.dumps(names))
+
+    def score_without_the_image_files(self):
+        if self.is_current():
+            Path("away").mkdir(exist_ok=True)
+            files = [file.rename(Path("away", file.name)) for file in list(Path("data").glob("*.png"))]
+            self.score()
+            for file in files:
+                file.rename(Path("data", file.name))
 
     def add_images(self):
         self.album.add(3)
@@ -194,6 +224,8 @@ class ProjectMachine(Machine):
         *(edit_a_setting, edit_an_annotation, replace_an_image, add_images, copy_an_image_into_a_split),
         *(swap_two_images, draw_the_split_anew, retrain, retrain, delete_the_weights, extract, extract),
         *(import_a_split, Machine.delete_split, Machine.train_bgan, renew, renew, renew),
+        *(export_with_other_ids_and_in_another_order, reorder_the_split_file, score_without_the_image_files)
+        * 2,
     )
 
 
@@ -219,6 +251,11 @@ class ImportMachine(Machine):
                     f"contaminated:\n{story}"
                 )
 
+    def is_current(self):
+        return len(self.made) == len(self.outputs) and all(
+            self.made[output] == self.is_made(output) for output in ("generator", "results")
+        )
+
     def import_a_split(self, split=None, start=None):
         """Eight of forty images, numbered from 0, with the outputs of one of two models."""
         start, shift = self.chance.randrange(0, 33, 4) if start is None else start, self.chance.randint(0, 1)
@@ -238,6 +275,7 @@ class ImportMachine(Machine):
 @pytest.fixture(autouse=True)
 def quick_default(monkeypatch):
     monkeypatch.setattr(BalancedGenerator, "recipe", BalancedRecipe(iterations=2, width=8))
+    monkeypatch.setattr("sbg.project.data._SETTLING_NANOSECONDS", 0)
 
 
 @pytest.mark.parametrize("seed", seeds(2))
@@ -245,6 +283,10 @@ def test_a_project(album, seed):
     machine = ProjectMachine(seed, album)
     machine.play(10)
     machine.renew()
+    for harmless in ProjectMachine.steps[-3:]:
+        harmless(machine)
+        assert machine.is_current()
+        machine.score()
     assert machine.outcomes[False]
 
 

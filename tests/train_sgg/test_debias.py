@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from sbg import load_settings
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
 from sbg.errors import UserError
@@ -15,7 +16,8 @@ from sbg.models import load_weights
 from sbg.models.batch import UnionBlend
 from sbg.models.boxes import union_boxes
 from sbg.models.weights import read_header, save_weights
-from sbg.project import Project, outdated
+from sbg.project.check import outdated
+from sbg.project.project import Project
 from sbg.train_sgg import train_sgg
 from sbg.train_sgg.examples import Examples
 from sbg.train_sgg.method import method_class, method_names
@@ -62,7 +64,7 @@ def test_each_method_trains_an_ordinary_model(settings, monkeypatch, method, nam
     ]
     flat = replace(scenes[3], boxes=scenes[3].boxes[:, [0, 1, 0, 3]])
     dataset = replace(dataset, splits=dataset.splits | {"train": [*odd, flat, *scenes[4:9]]})
-    monkeypatch.setattr("sbg.train_sgg.stage.load_dataset", lambda _: dataset)
+    monkeypatch.setattr("sbg.datasets.Dataset.related", lambda _: dataset)
     settings = settings.override("model", name=name, task=task, preset=preset).override("data", flip=True)
 
     model = train_sgg(settings.override("train", debias=method, iterations=2))
@@ -122,7 +124,7 @@ def test_a_given_plain_model_stands_for_the_own_one_and_is_an_input(layout, plai
     assert not list(outdated(Project(given)))
 
     train_sgg(elsewhere(layout).override("train", seed=1), force=True)
-    assert [output.change for output in outdated(Project(given))] == [f"{plain_weights} has changed"]
+    assert [output.cause for output in outdated(Project(given))] == [f"{plain_weights} has changed"]
 
 
 def test_the_own_plain_model_is_reused_until_it_is_out_of_date(layout):
@@ -142,7 +144,7 @@ def test_a_wrong_plain_model_is_refused(layout, plain_weights, tmp_path):
         train_sgg(given.override("data", path=other_data))
     with pytest.raises(UserError, match=r"is also model\.weights"):
         train_sgg(elsewhere(given), force=True)
-    train_sgg(elsewhere(layout).override("train", rtpb=True), force=True)
+    train_sgg(elsewhere(layout).override("train", debias="rtpb"), force=True)
     with pytest.raises(UserError, match="was trained with rtpb"):
         train_sgg(given)
     shutil.rmtree(plain_weights.parent)
@@ -164,7 +166,7 @@ def test_a_tiny_or_mostly_unseen_vocabulary_trains(layout, monkeypatch, method, 
     ]
     names = (dataset.predicates[0], *map(str, range(predicates)))
     dataset = replace(dataset, predicates=names, splits={"train": train, "val": val})
-    monkeypatch.setattr("sbg.train_sgg.stage.load_dataset", lambda _: dataset)
+    monkeypatch.setattr("sbg.datasets.Dataset.related", lambda _: dataset)
 
     train_sgg(layout.override("train", debias=method))
 
@@ -209,25 +211,44 @@ def test_the_confusions_are_those_of_one_image_at_a_time(layout):
 
 
 @pytest.mark.parametrize(
-    ("entries", "options", "name"),
+    ("entry", "options", "name"),
     [
-        ({"debias": "fgpl"}, ["--rtpb"], "transformer+rtpb"),
-        ({"debias": "rtpb"}, ["--no-rtpb"], "transformer"),
-        ({"rtpb": True}, ["--debias", "none"], "transformer"),
+        ('debias = "fgpl"', ["--debias", "rtpb"], "transformer+rtpb"),
+        ("rtpb = true", [], "transformer+rtpb"),
+        ("rtpb = true", ["--debias", "none"], "transformer"),
+        ("rtpb = false", [], "transformer"),
     ],
 )
-def test_options_outrank_both_entries(layout, sbg, entries, options, name):
-    config = written(layout.override("train", **entries))
+def test_the_option_outranks_the_entry_and_a_stored_rtpb_opens(layout, sbg, entry, options, name):
+    config = with_train_entry(layout, entry)
     assert f"{name} for predcls" in sbg("train-sgg", "--config", config, *options)
 
 
-def test_rtpb_has_two_names(layout):
-    by_flag = train_sgg(layout.override("train", rtpb=True))
-    assert train_sgg(elsewhere(layout).override("train", debias="rtpb")).fingerprint == by_flag.fingerprint
+def with_train_entry(settings, entry):
+    config = written(settings)
+    config.write_text(config.read_text().replace("[train]\n", f"[train]\n{entry}\n"))
+    return config
+
+
+def test_two_methods_in_one_file_are_refused(layout, refused):
+    config = with_train_entry(layout, 'debias = "fgpl"\nrtpb = true')
+    assert "two methods" in refused("train-sgg", "--config", config)
+
+
+@pytest.mark.parametrize("was_option", [False, True])
+def test_weights_that_recorded_rtpb_as_a_flag_are_current(layout, was_option):
+    debiased = layout.override("train", debias="rtpb")
+    model, path = train_sgg(debiased), layout.model.weights
+    training = read_header(path)["training"]
+    training["lineage"]["settings"] |= {"train.debias": "none", "train.rtpb": True}
+    training["lineage"]["overridden"] = {"train.rtpb": False} if was_option else {}
+    save_weights(model, path, training)
+    assert not list(outdated(Project(load_settings(written(debiased)))))
+    assert bool(list(outdated(Project(load_settings(written(layout)))))) != was_option
 
 
 def test_run_keeps_the_option(layout, sbg, monkeypatch):
-    monkeypatch.setattr("sbg.run.renew_generators", lambda *_: None)
+    monkeypatch.setattr("sbg.project.making.train_generators", lambda *_, **__: None)
     sbg("train-sgg", "--config", written(layout), "--debias", "fgpl")
     config = written(layout.override("train", seed=1))
     assert "transformer+fgpl" in sbg("run", "--config", config, "--force")
@@ -240,15 +261,14 @@ def test_weights_from_before_the_entry_are_current_until_it_is_set(layout):
     save_weights(model, path, training)
     assert train_sgg(layout).fingerprint == model.fingerprint
     (output,) = outdated(Project(layout.override("train", debias="fgpl")))
-    assert output.change == "train.debias changed from none to fgpl"
+    assert output.cause == "train.debias changed from none to fgpl"
 
 
 @pytest.mark.parametrize(
     ("model", "train", "message"),
     [
         ({"name": "frequency"}, {"debias": "fgpl"}, "no loss for fgpl"),
-        ({"name": "frequency"}, {"rtpb": True}, "no loss for rtpb"),
-        ({}, {"debias": "fgpl", "rtpb": True}, "two methods"),
+        ({"name": "frequency"}, {"debias": "rtpb"}, "no loss for rtpb"),
         ({}, {"debias": "nice"}, "no such method; choose"),
         ({}, {"debias": "ppdl"}, "PPDL is left out"),
         ({}, {"debias": "hml"}, "HML is left out"),

@@ -116,7 +116,9 @@ def test_the_hook_sees_each_step_and_changes_nothing(settings):
 def test_rtpb_lifts_the_rare_predicates(settings):
     def rare_lead(rtpb):
         rows = []
-        changed = settings.override("train", iterations=20, rtpb=rtpb).override("detector", kind="none")
+        changed = settings.override("train", iterations=20, debias="rtpb" if rtpb else "none").override(
+            "detector", kind="none"
+        )
         model = train_sgg(changed, lambda logits, *_: rows.append(logits.mean(dim=0)), force=True)
         assert model.name == "transformer" + "+rtpb" * rtpb
         return rows[-1][model.predicates.index("standing on")] - rows[-1][model.predicates.index("on")]
@@ -137,7 +139,7 @@ def test_images_with_no_box_one_box_or_no_relation_train(settings, monkeypatch, 
     ]
     flat = replace(scenes[3], boxes=scenes[3].boxes[:, [0, 1, 0, 3]])
     dataset = replace(dataset, splits={"train": [*odd, flat, scenes[4]], "val": [flat, scenes[5]]})
-    monkeypatch.setattr("sbg.train_sgg.stage.load_dataset", lambda _: dataset)
+    monkeypatch.setattr("sbg.datasets.Dataset.related", lambda _: dataset)
 
     model = train_sgg(
         settings.override("model", name=name, task=task).override(

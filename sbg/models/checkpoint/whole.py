@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sbg.cache_schema import Header
 from sbg.datasets import BACKGROUND, read_dictionary
 from sbg.errors import UserError
 from sbg.models.checkpoint.config import IMPORT_INSTEAD, RELATION_HEAD, Config, read_config
 from sbg.models.checkpoint.detector import read_architecture, take_detector
-from sbg.models.checkpoint.entries import unknown_entries
 from sbg.models.checkpoint.fork_model import ForkModel
-from sbg.models.checkpoint.forks import USE_BIAS, CodeBase, Departures, Predictor, recognise
+from sbg.models.checkpoint.forks import CodeBase, Departures, Predictor, recognise
 from sbg.models.checkpoint.variants import check_entries, identify_predictor
 from sbg.models.config import RelationConfig
 from sbg.models.detectors.foreign import ForeignWeights, read_foreign_weights
@@ -91,23 +89,6 @@ def load_checkpoint(
     weights.discard(f"^{RELATION_PREFIX}")
     weights.refuse_leftovers()
     return model.eval().requires_grad_(False)
-
-
-def is_misread(settings: Settings, header: Header) -> bool:
-    """Whether the cache with `header` holds other outputs than its unchanged checkpoint gives now.
-
-    Earlier releases ran every checkpoint as Scene-Graph-Benchmark's. Only one whose config leaves room for
-    that mistake is loaded, and it is refused if sbg no longer runs it. Files that are not here pass.
-    """
-    path, config_path = settings.model.checkpoint, settings.model.checkpoint_config
-    if path is None or not all(file.is_file() for file in (path, config_path) if file):
-        return False
-    config = read_config(path, config_path)
-    is_plain = type(recognise(config)) is CodeBase and not unknown_entries(config, frozenset())
-    if config.path is None or (is_plain and config.get(USE_BIAS, True)):
-        return False
-    model = load_checkpoint(settings, header.classes, header.predicates)
-    return model.fingerprint != header.fingerprints.get("model")
 
 
 def _settle_task(path: Path, config: Config, asked: Task | None) -> Task:

@@ -1,10 +1,16 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+from sbg import load_settings
 from sbg.cache_schema import Cache
-from sbg.datasets import read_image
+from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.cache import sealed
+from sbg.datasets import fingerprint, load_dataset, read_image
 from sbg.datasets.synthetic import write_scenes
 from sbg.models.checkpoint.config import RELATION_HEAD
 from sbg.models.checkpoint.forks import CodeBase, PySGG
@@ -62,7 +68,13 @@ def test_a_cache_that_misread_a_forks_checkpoint_is_refused(data, tmp_path, monk
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(PySGG, "departures", CodeBase.departures)
         sbg("extract", "--split", "test")
-    assert "otherwise than its own code does" in refused("eval")
+    # Only format version 1 ran a fork wrongly, and it kept no lineage.
+    root = Path("cache.zarr/zarr.json")
+    header = json.loads(root.read_text())["attributes"]["sbg"] | {"lineage": None}
+    splits = load_dataset(load_settings().data).splits
+    header["fingerprints"]["data"] = digest({split: fingerprint(scenes) for split, scenes in splits.items()})
+    root.write_bytes(sealed(header))
+    assert "an earlier sbg misread it" in refused("eval")
     sbg("extract", "--split", "test", "--force")
     sbg("eval", "--no-report")
 

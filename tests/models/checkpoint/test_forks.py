@@ -10,7 +10,7 @@ from PIL import Image
 
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou, nms
-from sbg.models.checkpoint import describe_checkpoint, is_misread, load_checkpoint
+from sbg.models.checkpoint import describe_checkpoint, load_checkpoint
 from sbg.models.checkpoint.config import read_config
 from sbg.models.checkpoint.detector import load_detector
 from sbg.models.checkpoint.entries import unknown_entries
@@ -231,16 +231,7 @@ def test_only_the_detectors_entries_count_for_its_use_alone(run):
 
 
 def test_a_cache_of_the_plain_arithmetic_is_told_from_the_forks(run):
-    def header_of(model):
-        fingerprints = {"model": model.fingerprint}
-        return SimpleNamespace(classes=model.classes, predicates=model.predicates, fingerprints=fingerprints)
-
-    plain = header_of(load(run()))
+    """A cache of format version 1 is compared with the fingerprint of the model as it runs now."""
+    plain = load(run()).fingerprint
     for entries, is_wrong in [({}, False), (IETRANS, False), ({BIAS: False}, True), (PYSGG, True)]:
-        path = run(entries=entries)
-        assert is_misread(settings_of(path), plain) == is_wrong
-    assert not is_misread(settings_of(path), header_of(load(path)))
-    with pytest.raises(UserError, match="NEW_GATE"):
-        is_misread(settings_of(run(entries={f"{HEAD}.NEW_GATE": True})), plain)
-    path.unlink()
-    assert not is_misread(settings_of(path), plain)
+        assert (load(run(entries=entries)).fingerprint != plain) == is_wrong

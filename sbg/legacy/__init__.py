@@ -1,0 +1,4 @@
+"""Reading what earlier releases recorded, into the form that today's checks use.
+
+`settings` and `generators` need no data set, so stages 2 and 3 may import them. `projects` has the rest.
+"""

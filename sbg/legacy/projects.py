@@ -1,0 +1,284 @@
+"""The records in the weights, caches and results of earlier releases, and the digests that they hold.
+
+Format version 1 kept no lineage, so one is made of what it did keep. Versions 2 and 3 digested a split in
+its order and with its ids, and an image file by three of its blocks.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from sbg.cache_schema import Header, Lineage, Manifest
+from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.images import ImageDigests
+from sbg.datasets import SPLITS, Dataset, Scene, fingerprint
+from sbg.datasets.splits import validation_sample
+from sbg.project.inputs import DETECTOR_IMAGES, DataInput, GroundTruth, ImageFiles, Input, Names, scenes_of
+from sbg.project.project import Project
+from sbg.settings import NO_DEBIASING
+from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata, tensors_digest
+
+_BLOCK_BYTES = 4096
+_COMPRESSED_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8")
+
+
+def upgraded(lineage: Lineage) -> Lineage:
+    """`lineage` with the entry `train.rtpb` folded into `train.debias`."""
+    if "train.rtpb" not in lineage.settings:
+        return lineage
+    used, in_file = (
+        "rtpb" if entries["train.rtpb"] else entries.get("train.debias", NO_DEBIASING)
+        for entries in (lineage.settings, lineage.settings | lineage.overridden)
+    )
+    settings, overridden = (
+        {entry: value for entry, value in entries.items() if entry not in ("train.rtpb", "train.debias")}
+        for entries in (lineage.settings, lineage.overridden)
+    )
+    settings["train.debias"] = used
+    overridden |= {"train.debias": in_file} if in_file != used else {}
+    return lineage.model_copy(update={"settings": settings, "overridden": overridden})
+
+
+def lists_every_setting(lineage: Lineage) -> bool:
+    """False for a lineage that was made of a version 1 record, which kept only some of the settings."""
+    return bool(lineage.settings) and not any(key.startswith("v1 ") for key in lineage.inputs)
+
+
+def detector_lineage(training: dict[str, Any], owner: str | None) -> Lineage:
+    """Of a version 1 detector with this record of its `training`."""
+    if "data" not in training:
+        return Lineage()
+    return Lineage(
+        settings={"data.flip": training.get("flip", False), "data.exif": "raw"},
+        overridden={"data.exif": None},
+        inputs={_Version1Split(DETECTOR_IMAGES).key: training["data"]},
+        owner=owner,
+    )
+
+
+def model_lineage(project: Project, path: Path, header: dict[str, Any]) -> Lineage:
+    """Of version 1 weights. What an option may have set is left to `model_options`."""
+    if "recipe" not in header.get("training", {}):
+        return Lineage()
+    recipe, data = header["training"]["recipe"], header["training"]["data"]
+    relation, detector = header["relation"], header["detector"]
+    is_bare = detector["kind"] == "backbone"
+    chosen = {
+        "model.name": relation["name"],
+        "model.task": header["task"],
+        "model.preset": "paper" if recipe["optimiser"] == "sgd" else "small",
+        "data.flip": recipe["flip"],
+    }
+    if project.settings.train.debias not in (NO_DEBIASING, "rtpb"):  # It knew no other method.
+        chosen["train.debias"] = NO_DEBIASING
+    resolved = {"train.batch_size": recipe["batch_size"], "train.learning_rate": recipe["learning_rate"]}
+    if relation["name"] != "frequency":
+        resolved["model.frequency_term"] = relation["frequency_keys"] is not None
+    if detector["kind"] != "none":
+        resolved["data.exif"] = "raw"
+        chosen |= {} if relation["name"] == "frequency" else {"model.pixels": relation["pixels"]}
+        chosen["detector.weights"] = None if is_bare else "a file"
+    if is_bare:
+        resolved["detector.backbone"] = detector["name"]
+    if is_bare or detector["kind"] == "none":
+        chosen["detector.kind"] = "torchvision" if is_bare else "none"
+    inputs = {Names(kind).key: digest(header[kind]) for kind in ("classes", "predicates")}
+    inputs[_Version1Split("train").key] = data["train"]
+    inputs[_Version1Split("val", recipe["validation_images"]).key] = data["val"]
+    if chosen.get("detector.weights"):
+        inputs[_Version1Detector().key] = tensors_digest(path, "detector.")
+    return Lineage(settings=chosen | _as_far_as_set(project, resolved), inputs=inputs)
+
+
+def model_options(project: Project, header: dict[str, Any]) -> dict[str, Any]:
+    """What version 1 weights were trained with. Nothing says whether an entry or an option set it."""
+    training = header.get("training", {})
+    if "lineage" in training or "recipe" not in training:
+        return {}
+    recipe = training["recipe"]
+    method = "rtpb" if recipe.get("rtpb") else NO_DEBIASING
+    options = {"train.seed": recipe["seed"], "train.iterations": recipe["iterations"], "train.debias": method}
+    return _as_far_as_set(project, options)
+
+
+def cache_lineage(header: Header) -> Lineage | None:
+    """Of a cache without a lineage. None if it was imported."""
+    if not {"model", "data"} <= header.fingerprints.keys():
+        return None
+    inputs = {Names(kind).key: digest(getattr(header, kind)) for kind in ("classes", "predicates")}
+    inputs |= {
+        _Version1Split("all").key: header.fingerprints["data"],
+        _Version1Model().key: header.fingerprints["model"],
+    }
+    return Lineage(inputs=inputs)
+
+
+def split_options(manifest: Manifest) -> dict[str, Any]:
+    """The options of `sbg extract` that a version 1 split shows."""
+    if manifest.lineage:
+        return {}
+    options = {
+        "extract.pairs": "annotated" if manifest.coverage == "annotated" else "all",
+        "extract.image_features": "image_features" in manifest.arrays,
+    }
+    return options | ({"extract.keep_best": None} if manifest.coverage == "all" else {})
+
+
+def recorded_inputs(lineage: Lineage) -> list[Input]:
+    """The inputs of earlier releases that `lineage` may hold."""
+    limits = [int(key.split()[2]) for key in lineage.inputs if key.startswith("v1 val ")]
+    return [
+        *(
+            _OrderedSplit(images, kind)
+            for images in (DETECTOR_IMAGES, *SPLITS)
+            for kind in ("images", "annotations", "pictures")
+        ),
+        *(_Version1Split(images) for images in (DETECTOR_IMAGES, "train", "all")),
+        *(_Version1Split("val", limit) for limit in limits),
+        _Version1Detector(),
+        _Version1Model(),
+    ]
+
+
+def digests_as_recorded(project: Project, lineage: Lineage, digests: ImageDigests) -> ImageDigests:
+    """The `digests` of the test images, with those of their pixels made as `lineage` made its own."""
+    if project.data is None or not project.data.summary.splits["test"].image_files:
+        return digests
+    if not any(key.endswith(" pictures") for key in lineage.inputs):
+        return digests
+    sampled = project.data.remembered(
+        "sampled test files", lambda dataset: _sampled_digests(scenes_of(dataset, "test"))
+    )
+    digests = digests.copy()
+    digests[:, 1] = sampled
+    return digests
+
+
+def _as_far_as_set(project: Project, resolved: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept the values that the preset gave, which say nothing about an entry that is left out."""
+    return {entry: value for entry, value in resolved.items() if project.entries[entry] is not None}
+
+
+@dataclass(frozen=True)
+class _OrderedSplit(DataInput):
+    """The ids, the annotations or the sampled files of some images, in their order."""
+
+    images: str
+    kind: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.images} {self.kind}"
+
+    def digest(self, project: Project) -> str | None:
+        if project.data is None or (
+            self.kind == "pictures" and not ImageFiles(self.images).are_here(project)
+        ):
+            return None
+        return project.data.remembered(self.key, self._compute)
+
+    def describe_change(self, project: Project, known: ImageDigests) -> str:
+        if self.kind == "pictures":
+            return ImageFiles(self.images).describe_change(project, known[:0])
+        change = GroundTruth(self.images).describe_change(project, known)
+        has_no_record = project.settings.require_data().image_digests is None
+        if has_no_record and known[:, 1].any() and not ImageFiles(self.images).are_here(project):
+            return f"{change}, or its duplicates came back because its image files are away (put them back)"
+        return change
+
+    def _compute(self, dataset: Dataset) -> str:
+        scenes = scenes_of(dataset, self.images)
+        if self.kind == "images":
+            return digest([scene.image_id for scene in scenes])
+        if self.kind == "pictures":
+            return digest(_sampled_digests(scenes))
+        is_detector = self.images == DETECTOR_IMAGES
+        return fingerprint(
+            replace(scene, relations=scene.relations[:0]) if is_detector else scene for scene in scenes
+        )
+
+
+@dataclass(frozen=True)
+class _Version1Split(DataInput):
+    """The annotations of some images, or of `all`, with the copies of an image left in its split."""
+
+    images: str
+    limit: int | None = None
+
+    @property
+    def key(self) -> str:
+        return f"v1 {self.images}" + ("" if self.limit is None else f" {self.limit}")
+
+    def digest(self, project: Project) -> str | None:
+        data = project.data
+        return data.remembered(self.key, lambda _: self._compute(data.with_copies)) if data else None
+
+    def describe_change(self, project: Project, known: ImageDigests) -> str:
+        files = " or ".join(project.require_data().summary.files)
+        return f"the annotations or splits in {files} have changed, or held duplicates"
+
+    def _compute(self, dataset: Dataset) -> str:
+        if self.images == "all":
+            return digest({split: fingerprint(scenes_of(dataset, split)) for split in dataset.splits})
+        scenes = scenes_of(dataset, self.images)
+        return fingerprint(scenes if self.limit is None else validation_sample(scenes, self.limit))
+
+
+class _Version1Detector(Input):
+    """The tensors of the detector that a model was trained on."""
+
+    key = "v1 detector.weights"
+
+    def digest(self, project: Project) -> str | None:
+        path = project.settings.detector.weights
+        return tensors_digest(path) if path and read_metadata(path, DETECTOR_KEY) else None
+
+    def describe_change(self, project: Project, known: ImageDigests) -> str:
+        return f"{project.settings.detector.weights} has changed"
+
+
+class _Version1Model(Input):
+    """The fingerprint of the model as it runs. Only version 1 ran some checkpoints of forks wrongly."""
+
+    key = "v1 model"
+
+    def digest(self, project: Project) -> str | None:
+        model = project.settings.model
+        if not project.is_here(model.checkpoint or model.weights):
+            return None
+        from sbg.models import load_model, load_weights  # torchvision is slow to import
+
+        if model.checkpoint is None:
+            is_whole = read_metadata(model.weights, MODEL_KEY) is not None
+            return load_weights(model.weights).fingerprint if is_whole else "damaged"
+        names = project.cache.header if project.cache else project.data and project.data.summary
+        return load_model(project.settings, *((names.classes, names.predicates) if names else ())).fingerprint
+
+    def describe_change(self, project: Project, known: ImageDigests) -> str:
+        if checkpoint := project.settings.model.checkpoint:
+            return f"{checkpoint} holds a different model now, or an earlier sbg misread it"
+        return f"{project.settings.model.weights} holds a different model now"
+
+
+def _sampled_digests(scenes: Sequence[Scene]) -> list[int]:
+    return [_sampled_digest(scene.image_path) for scene in scenes]
+
+
+def _sampled_digest(path: Path | None) -> int:
+    """Of a file's length and, if it is a large compressed image, of only three blocks of it."""
+    if path is None or not path.is_file():
+        return 0
+    with path.open("rb", buffering=0) as file:
+        size, head = os.fstat(file.fileno()).st_size, file.read(_BLOCK_BYTES)
+        state = xxhash.xxh3_64(head, seed=size)
+        if size > 4 * _BLOCK_BYTES and head.startswith(_COMPRESSED_SIGNATURES):
+            for start in (size // 2, size - _BLOCK_BYTES):
+                file.seek(start)
+                state.update(file.read(_BLOCK_BYTES))
+        else:
+            state.update(file.readall())
+    return state.intdigest()

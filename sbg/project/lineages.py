@@ -1,0 +1,62 @@
+"""The lineage of an output that is made now, as the table of stages describes it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sbg.cache_schema import Lineage
+from sbg.datasets import image_digests
+from sbg.project.inputs import DETECTOR_IMAGES, present_digest, scenes_of
+from sbg.project.project import Project
+from sbg.project.records import detector_owner, read_detector_lineage, read_model_lineage
+from sbg.project.stages import CACHE, DETECTOR, MODEL, Stage
+
+
+def record(project: Project, stage: Stage, name: str = "", further_entries: Sequence[str] = ()) -> Lineage:
+    """The settings and the inputs of the output `name` of `stage`, as they are now."""
+    conditional = (entry for entry, applies in stage.settings_if.items() if applies(project, name))
+    used = {entry: project.entries[entry] for entry in (*stage.settings, *conditional, *further_entries)}
+    in_file = project.settings.overridden
+    digests = {source.key: present_digest(project, source) for source in stage.inputs(project, name)}
+    return Lineage(
+        settings=used,
+        overridden={
+            entry: in_file[entry] for entry in used if in_file.get(entry, used[entry]) != used[entry]
+        },
+        inputs={key: digest for key, digest in digests.items() if digest},
+    )
+
+
+def detector_lineage(project: Project, path: Path, iterations: int | None) -> Lineage:
+    """Of a detector that is saved at `path`. `iterations` is the option, if it was given."""
+    lineage, dataset = record(project, DETECTOR), project.require_data().dataset
+    update = {
+        "settings": lineage.settings | {"iterations": iterations},
+        "owner": detector_owner(project, path),
+    }
+    return lineage.model_copy(update=update).with_images(image_digests(scenes_of(dataset, DETECTOR_IMAGES)))
+
+
+def model_lineage(project: Project) -> Lineage:
+    """Of a relation model. The images of its detector and of its plain model count as its own."""
+    lineage, settings, splits = (
+        record(project, MODEL),
+        project.settings,
+        project.require_data().summary.splits,
+    )
+    parents = []
+    if "detector.weights" in lineage.inputs and settings.detector.weights:
+        parents.append(read_detector_lineage(project, settings.detector.weights))
+    if "train.plain_weights" in lineage.inputs:
+        parents.append(read_model_lineage(project, settings.train.plain_weights))
+    return lineage.with_images(
+        splits["train"].digests, splits["val"].digests, *(parent.fitted_on for parent in parents if parent)
+    )
+
+
+def cache_lineage(project: Project, model_task: str, is_mixed: bool) -> Lineage:
+    """Of a cache. It includes the lineage of the weights, so that it can be checked without them."""
+    lineage = record(project, CACHE, further_entries=["extract.mixed_precision"] if is_mixed else [])
+    is_foreign = project.settings.model.checkpoint is not None
+    return lineage.derived_from(
+        Lineage(settings={"model.task": model_task}) if is_foreign else read_model_lineage(project)
+    )

@@ -1,0 +1,260 @@
+"""Finding the outputs of each stage, with what they record and the command that makes them again."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sbg import starter
+from sbg.cache_schema import Lineage
+from sbg.cache_schema.images import ImageDigests, digests_of
+from sbg.datasets import SPLITS
+from sbg.errors import UserError
+from sbg.legacy import projects as legacy
+from sbg.overlap.rule import could_be_fitted_on, count_fitted_on
+from sbg.project.generators import edited_entry, wanted_recipe
+from sbg.project.inputs import cache_inputs, scenes_of
+from sbg.project.project import Project
+from sbg.project.records import (
+    default_detector_path,
+    detector_owner,
+    is_own_cache,
+    model_name,
+    read_cache_lineage,
+    read_detector_lineage,
+    read_model_lineage,
+)
+from sbg.train_bgan import file_name, read_generators, training_command
+from sbg.weight_files import MODEL_KEY, read_metadata
+
+if TYPE_CHECKING:
+    from sbg.evaluate import Results
+
+
+@dataclass(frozen=True)
+class Output:
+    """One thing that a stage makes, or should have made.
+
+    Attributes:
+        place: what a message calls it.
+        command: the words after `sbg` that make it again, apart from its options.
+        lineage: None if the output is missing.
+        name: which of the stage's outputs it is, such as the split.
+        flaw: why it is out of date although the settings and inputs that it records may be unchanged.
+        options: by entry, the options that it was given, as far as their entries have not been edited since.
+        unattributed: settings that it was made with, of which it does not say whether an option set them.
+        names: the classes and predicates that it was made for, if it records them.
+        read_images: gives the images that it was made from, if its lineage does not hold them.
+        content: the generator or the results themselves.
+    """
+
+    place: str
+    command: tuple[object, ...]
+    lineage: Lineage | None
+    name: str = ""
+    flaw: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    unattributed: Mapping[str, Any] = field(default_factory=dict)
+    names: frozenset[str] = frozenset()
+    read_images: Callable[[], ImageDigests] | None = None
+    content: Any = None
+
+    def images(self) -> ImageDigests:
+        return self.read_images() if self.read_images else (self.lineage or Lineage()).fitted_on
+
+
+def detectors(project: Project) -> Iterator[Output]:
+    """The project's own detector. One that it was only given is refused if it has met a test image."""
+    settings, path = project.settings, project.settings.detector.weights
+    if settings.data is None or settings.model.checkpoint or settings.detector.kind == "none" or path is None:
+        return
+    if (lineage := read_detector_lineage(project, path)) is None:
+        # A missing detector under another name may have been somebody else's.
+        is_default = path.resolve() == default_detector_path(settings).resolve()
+        if is_default and not path.exists() and settings.detector.kind in ("torchvision", "detectron2"):
+            yield Output(str(path), ("train-detector",), None)
+    elif lineage.owner == detector_owner(project, path):
+        iterations = lineage.settings.get("iterations")
+        command = "train-detector", "--force", *(("--iterations", iterations) if iterations else ())
+        yield Output(
+            str(path), command, lineage, flaw=_leak(project, lineage), options=kept_options(project, lineage)
+        )
+    elif count := _count_test_images(project, lineage):
+        raise UserError(
+            f"{path} was trained on {count:,} images of the test split; use a detector that has not met "
+            "them, or take them out of test"
+        )
+
+
+def models(project: Project) -> Iterator[Output]:
+    settings, path = project.settings, project.settings.model.weights
+    if settings.data is None or settings.model.checkpoint:
+        return
+    output = partial(Output, str(path), ("train-sgg", "--force"))
+    if (header := read_metadata(path, MODEL_KEY)) is None or (lineage := read_model_lineage(project)) is None:
+        yield (
+            output(Lineage(), flaw="it is not a whole model from `sbg train-sgg`")
+            if path.exists()
+            else output(None)
+        )
+        return
+    if starter.is_starter(path) and (count := _count_test_images(project, lineage)):
+        raise UserError(
+            f"{path} is the starter model, which was trained on {count:,} images of the test split; "
+            "set model.weights to another file, and train a model of your own"
+        )
+    yield output(
+        lineage,
+        flaw=_leak(project, lineage),
+        options=kept_options(project, lineage),
+        unattributed=legacy.model_options(project, header),
+        names=frozenset([*header["classes"][1:], *header["predicates"][1:]]),
+    )
+
+
+def caches(project: Project) -> Iterator[Output]:
+    """What holds for all splits of an extracted cache. A cache that is missing shows in its splits."""
+    cache = project.cache
+    if project.settings.data and cache and (lineage := read_cache_lineage(cache.header)):
+        test = cache.manifest("test").lineage if "test" in cache.splits() else None
+        yield Output(
+            cache.location,
+            ("extract", "--force", *_cache_option(project)),
+            lineage,
+            options=kept_options(project, lineage, test),
+            names=frozenset([*cache.header.classes[1:], *cache.header.predicates[1:]]),
+            read_images=lambda: np.concatenate([digests_of([]), *map(cache.images, cache.splits())]),
+        )
+
+
+def splits(project: Project) -> Iterator[Output]:
+    cache = project.cache
+    if project.settings.data is None or (cache and read_cache_lineage(cache.header) is None):
+        return
+    shared = cache.header.lineage if cache else None
+    for split in SPLITS:
+        command = "extract", "--split", split, "--force", *_cache_option(project)
+        output = partial(Output, f"{project.settings.cache}/{split}", command, name=split)
+        if cache is None or split not in cache.splits():
+            yield output(None, options=kept_options(project, shared))
+            continue
+        manifest = cache.manifest(split)
+        yield output(
+            manifest.lineage or Lineage(),
+            options=kept_options(project, shared, manifest.lineage),
+            unattributed=legacy.split_options(manifest),
+            read_images=partial(cache.images, split),
+        )
+
+
+def generators(project: Project) -> Iterator[Output]:
+    """Those of the cache, and those that [bgan] asks for. The name of a missing one is its seed."""
+    settings, cache, seeds = project.settings, project.cache, set()
+    for generator, change in read_generators(cache) if cache else ():
+        assert cache is not None
+        recipe = wanted_recipe(generator, settings.bgan)
+        yield Output(
+            f"{generator.method} with seed {generator.seed}",
+            (*training_command(generator, recipe), *_cache_option(project)),
+            generator.lineage if is_own_cache(settings, cache) else Lineage(),
+            file_name(generator),
+            change or edited_entry(generator, settings),
+            content=generator,
+        )
+        if generator.method == settings.bgan.method:
+            seeds.add(generator.seed)
+    # Without an entry `seed`, any seed will do.
+    if settings.bgan.seed is not None or not seeds:
+        for seed in (seed for seed in settings.bgan.seeds if seed not in seeds):
+            yield Output(f"{settings.bgan.method} with seed {seed}", ("train-bgan",), None, str(seed))
+
+
+def results_on_test(project: Project) -> Iterator[Output]:
+    """They count as missing unless they score all that the cache holds, under the model's present name."""
+    from sbg.evaluate.results import TABLE_FILES, Results  # pandas is slow to import
+
+    settings, cache, folder = project.settings, project.cache, project.settings.results
+    results = None
+    if all((folder / name).is_file() for name in TABLE_FILES):
+        with suppress(UserError):  # Damaged results are scored again like missing ones.
+            results = Results.load(folder)
+    is_whole = (
+        cache
+        and results
+        and results.lineage
+        and (results.split, results.model) == ("test", model_name(settings, cache))
+        and results.lineage.generators.keys() == set(cache.generator_names())
+        and results.lineage.splits.keys() >= set(SPLITS).intersection(cache.splits())
+    )
+    yield (
+        results_output(project, folder, results)
+        if results and is_whole
+        else Output(str(folder), ("eval",), None)
+    )
+
+
+def results_output(project: Project, folder: Path, results: "Results") -> Output:
+    """The `results` that lie in the project's `folder`."""
+    from sbg.evaluate.methods import edited_source
+
+    settings, cache, lineage = project.settings, project.cache, legacy.upgraded(results.lineage or Lineage())
+    command: tuple[object, ...] = ("eval",) if results.split == "test" else ("eval", "--split", results.split)
+    rows = lineage.settings.get("rows", ())
+    edits = (edited_entry(generator, settings) for generator, _ in (read_generators(cache) if cache else ()))
+    flaw = edited_source(folder, rows) or next(filter(None, edits), None)
+    command += tuple(word for row in _method_options(rows) for word in row)
+    if not (cache and is_own_cache(settings, cache)) and (cache or settings.data is None):
+        # An imported cache is scored as it is, so only what it holds can change.
+        held = {source.key for source in cache_inputs(project)}
+        lineage = Lineage(inputs={key: value for key, value in lineage.inputs.items() if key in held})
+    return Output(str(folder), command, lineage, flaw=flaw, content=results)
+
+
+def _method_options(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """The options of `sbg eval` that score the user's own methods again, as they were typed."""
+    options = []
+    for row in rows:
+        words = shlex.split(row.get("command") or "")
+        words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        options += [pair for pair in pairwise(words) if pair[0] in ("--method", "--seed")]
+    return list(dict.fromkeys(options))
+
+
+def kept_options(project: Project, *lineages: Lineage | None) -> dict[str, Any]:
+    """The options that earlier outputs were given, where the settings file still says what it said then."""
+    return {
+        entry: lineage.settings[entry]
+        for lineage in filter(None, lineages)
+        for entry, in_file in lineage.overridden.items()
+        if entry in lineage.settings and project.entries.get(entry) == in_file
+    }
+
+
+def _cache_option(project: Project) -> tuple[str, ...]:
+    return ("--cache", project.settings.cache) if "cache" in project.settings.overridden else ()
+
+
+def _leak(project: Project, lineage: Lineage) -> str | None:
+    count = _count_test_images(project, lineage)
+    return f"it, or what it started from, was trained on {count:,} images of test" if count else None
+
+
+def _count_test_images(project: Project, lineage: Lineage) -> int:
+    """How many test images an output was fitted on, outside the present train and val splits."""
+    if not (lineage.images and project.data):
+        return 0
+    summaries = project.data.summary.splits
+    digests = legacy.digests_as_recorded(project, lineage, summaries["test"].digests)
+    compared = np.concatenate([summaries[split].digests for split in ("train", "val")])
+    if not could_be_fitted_on(digests, lineage.fitted_on, compared):
+        return 0
+    images = [scene.annotated_image() for scene in scenes_of(project.data.dataset, "test")]
+    for image, pixels in zip(images, digests[:, 1].tolist(), strict=True):
+        image.pixel_digest = pixels
+    return count_fitted_on(images, lineage.fitted_on, compared)

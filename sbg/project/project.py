@@ -1,0 +1,111 @@
+"""A project as it is now: its settings, its data set and its cache."""
+
+import os
+import shlex
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sbg.cache_schema import Cache
+from sbg.datasets import read_dictionary
+from sbg.errors import CacheError, UserError
+from sbg.project.data import Names, ProjectData
+from sbg.settings import DEFAULT_CONFIG, Settings
+from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
+
+FILE_ENTRIES = (
+    "detector.weights",
+    "detector.config",
+    "model.word_vectors",
+    "model.weights",
+    "model.checkpoint",
+    "model.checkpoint_config",
+    "train.plain_weights",
+)
+"""The entries that name a file. A file counts by its content, so its entry says only that there is one."""
+
+
+class Project:
+    """Each input is read once, when it is first asked for. Take `refreshed` after an output was replaced.
+
+    Attributes:
+        absent: the files that were asked for and are not here, so that nothing could be said of them.
+        digests: those of the inputs that have been asked for, by their keys.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.absent: dict[str, None] = {}
+        self.digests: dict[str, str | None] = {}
+
+    def refreshed(self, settings: Settings | None = None) -> "Project":
+        """The project with the same data set, and with its outputs read anew."""
+        project = Project(settings or self.settings)
+        project.data = self.data
+        return project
+
+    @cached_property
+    def data(self) -> ProjectData | None:
+        """None if the data set is not on this machine."""
+        data = self.settings.data
+        if data is None or not self.is_here(data.path):
+            return None
+        if data.images and not self.is_here(data.images):
+            data = data.model_copy(update={"images": None})
+        return ProjectData(data, self._orders_of_names())
+
+    def require_data(self) -> ProjectData:
+        """The data set, for a stage that cannot work without it. Loading one that is absent says so."""
+        return self.data or ProjectData(self.settings.require_data(), ())
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        return Cache.find(self.settings.cache)
+
+    @cached_property
+    def entries(self) -> dict[str, Any]:
+        """The settings by dotted name, options included, as a lineage records them."""
+        return recorded_entries(self.settings)
+
+    def is_here(self, path: Path) -> bool:
+        if not path.exists():
+            self.absent[str(path)] = None
+        return path.exists()
+
+    def command(self, *words: object) -> str:
+        """`sbg <words>` for this project, as a message shows it."""
+        path = self.settings.path
+        config = [] if path is None or path == DEFAULT_CONFIG.absolute() else ["--config", path]
+        return f"`{shlex.join(map(str, ['sbg', *words, *config]))}`"
+
+    def owner(self, folder: Path) -> str:
+        """The way from `folder` to the settings file."""
+        config = self.settings.path or DEFAULT_CONFIG
+        try:
+            return Path(os.path.relpath(config.parent.resolve() / config.name, folder.resolve())).as_posix()
+        except ValueError:  # Windows has no way from one drive to another.
+            return config.name
+
+    def _orders_of_names(self) -> list[Names]:
+        """The lists of classes and of predicates that the project's outputs use, the earliest stage first."""
+        settings, orders = self.settings, []
+        # A stage that needs the dictionary or the cache reports its flaw.
+        with suppress(UserError, CacheError):
+            if settings.model.checkpoint is None:
+                for path, key in (
+                    (settings.detector.weights, DETECTOR_KEY),
+                    (settings.model.weights, MODEL_KEY),
+                ):
+                    header = (path and read_metadata(path, key)) or {}
+                    orders += [tuple(header.get(kind, ())) for kind in ("classes", "predicates")]
+            elif settings.model.dictionary:
+                orders += read_dictionary(settings.model.dictionary)
+            if self.cache and self.cache.header.fingerprints:
+                orders += [self.cache.header.classes, self.cache.header.predicates]
+        return orders
+
+
+def recorded_entries(settings: Settings) -> dict[str, Any]:
+    entries = settings.entries()
+    return entries | {entry: entries[entry] and "a file" for entry in FILE_ENTRIES}

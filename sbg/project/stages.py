@@ -1,0 +1,194 @@
+"""The table of stages: the settings and the inputs that shape each output, and the function that makes it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sbg.project import making, outputs
+from sbg.project.inputs import (
+    DETECTOR_IMAGES,
+    CachedGenerator,
+    GroundTruth,
+    ImageFiles,
+    Input,
+    NamedFile,
+    Names,
+)
+from sbg.project.project import Project
+
+Condition = Callable[[Project, str], bool]
+"""Whether a setting or an input shapes the project's output of this name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One step from the data set to the table.
+
+    Attributes:
+        outputs: finds its outputs in a project, and those that are missing.
+        make: makes those that are missing or out of date.
+        settings: the entries of `sbg.toml` that shape its outputs. An output that is older than an entry
+            counts as made with the entry's default.
+        settings_if: the entries that shape them only under a condition.
+        inputs: what an output of a given name is made from.
+        options: the entries that are also options of its command.
+        is_costly: whether its outputs are replaced only with `--force`.
+        place_entry: the entry that says where its output lies. An output of another data set is kept by
+            setting it.
+    """
+
+    outputs: Callable[[Project], Iterable[outputs.Output]]
+    make: Callable[[making.Request], object]
+    settings: Sequence[str] = ()
+    settings_if: Mapping[str, Condition] = field(default_factory=dict)
+    inputs: Callable[[Project, str], Iterable[Input]] = lambda project, name: ()
+    options: Sequence[str] = ()
+    is_costly: bool = True
+    place_entry: str | None = None
+
+
+def _has_detector(project: Project, _: str = "") -> bool:
+    """A detector of transformers stands in front of the relation model, and is no part of it."""
+    return project.settings.detector.kind not in ("none", "transformers")
+
+
+def _has_bare_backbone(project: Project, _: str) -> bool:
+    return _has_detector(project) and project.settings.detector.weights is None
+
+
+def _has_hub_detector(project: Project, _: str = "") -> bool:
+    return project.settings.has_hub_detector
+
+
+def _can_read_pixels(project: Project, _: str = "") -> bool:
+    return _has_detector(project) and project.settings.model.name != "frequency"
+
+
+def _model_reads_pixels(project: Project) -> bool:
+    model = project.settings.model
+    return _has_detector(project) and (
+        model.task != "predcls" or (model.pixels and _can_read_pixels(project))
+    )
+
+
+def _extraction_reads_pixels(project: Project) -> bool:
+    model = project.settings.model
+    return bool(
+        _has_detector(project) or model.checkpoint or (_has_hub_detector(project) and model.task == "sgdet")
+    )
+
+
+def _needs_plain_model(project: Project, _: str = "") -> bool:
+    from sbg.train_sgg.method import method_class  # torchvision is slow to import
+
+    return method_class(project.settings.train.debias).needs_plain
+
+
+def _states_rotation(reads_pixels: Callable[[Project], bool]) -> Condition:
+    """Where only their sizes have decided how images are read, setting `exif` later changes none of them."""
+    return lambda project, _: reads_pixels(project) and project.require_data().summary.exif is not None
+
+
+def _split_inputs(images: str, with_files: bool) -> list[Input]:
+    return [GroundTruth(images), *([ImageFiles(images)] if with_files else [])]
+
+
+def _model_inputs(project: Project, _: str) -> Iterable[Input]:
+    yield from (Names("classes"), Names("predicates"), NamedFile("model.word_vectors"))
+    for split in ("train", "val"):
+        yield from _split_inputs(split, _model_reads_pixels(project))
+    if _has_detector(project):
+        yield from (NamedFile("detector.weights"), NamedFile("detector.config"))
+    if _needs_plain_model(project):
+        yield NamedFile("train.plain_weights")
+
+
+def _cache_inputs(project: Project, _: str) -> Iterable[Input]:
+    """The cache's tables are counted on train."""
+    yield from (Names("classes"), Names("predicates"), GroundTruth("train"))
+    if project.settings.model.checkpoint:
+        yield from (NamedFile("model.checkpoint"), NamedFile("model.checkpoint_config"))
+    else:
+        yield NamedFile("model.weights")
+    if _has_hub_detector(project):
+        yield NamedFile("detector.weights")
+
+
+_EXTRACT_OPTIONS = (
+    *("extract.features", "extract.feature_width"),
+    *("extract.pairs", "extract.image_features", "extract.keep_best"),
+)
+
+DETECTOR = Stage(
+    outputs.detectors,
+    making.make_detector,
+    settings=(
+        "detector.kind",
+        "detector.backbone",
+        "detector.config",
+        "model.preset",
+        "train.seed",
+        "data.flip",
+    ),
+    settings_if={"data.exif": _states_rotation(lambda project: True)},
+    inputs=lambda project, _: [
+        Names("classes"),
+        *_split_inputs(DETECTOR_IMAGES, True),
+        NamedFile("detector.config"),
+    ],
+    options=("train.seed",),
+    place_entry="detector.weights",
+)
+MODEL = Stage(
+    outputs.models,
+    making.make_model,
+    settings=(
+        *("model.name", "model.task", "model.preset", "model.frequency_term", "model.word_vectors"),
+        *("train.seed", "train.iterations", "train.batch_size", "train.learning_rate", "train.debias"),
+        *("data.flip", "detector.kind"),
+    ),
+    settings_if={
+        "model.pixels": _can_read_pixels,
+        "detector.weights": _has_detector,
+        "detector.config": _has_detector,
+        "detector.backbone": _has_bare_backbone,
+        "train.plain_weights": _needs_plain_model,
+        "data.exif": _states_rotation(_model_reads_pixels),
+    },
+    inputs=_model_inputs,
+    options=("train.seed", "train.iterations", "train.debias"),
+    place_entry="model.weights",
+)
+CACHE = Stage(
+    outputs.caches,
+    making.make_cache,
+    settings=("model.checkpoint", "model.effect", "extract.features", "extract.feature_width"),
+    settings_if=dict.fromkeys(
+        ["detector.name", "detector.weights", "detector.synonyms", "detector.min_score"], _has_hub_detector
+    ),
+    inputs=_cache_inputs,
+    options=_EXTRACT_OPTIONS,
+    place_entry="cache",
+)
+SPLIT = Stage(
+    outputs.splits,
+    making.make_splits,
+    settings=("extract.pairs", "extract.image_features"),
+    settings_if={
+        "extract.keep_best": lambda project, split: split != "train",
+        "data.exif": _states_rotation(_extraction_reads_pixels),
+        "data.allow_overlap": lambda project, _: bool(project.entries["data.allow_overlap"]),
+    },
+    inputs=lambda project, split: _split_inputs(split, _extraction_reads_pixels(project)),
+    options=_EXTRACT_OPTIONS,
+)
+# A generator and the results record the splits that they used, with the inputs of those splits. They do so
+# themselves, because stages 2 and 3 also run without a project. [bgan] is compared in `generators.py`.
+GENERATOR = Stage(outputs.generators, making.make_generators, is_costly=False)
+RESULTS = Stage(
+    outputs.results_on_test,
+    making.make_results,
+    inputs=lambda project, _: map(CachedGenerator, project.cache.generator_names() if project.cache else ()),
+    is_costly=False,
+)
+
+STAGES = (DETECTOR, MODEL, CACHE, SPLIT, GENERATOR, RESULTS)
