@@ -1,7 +1,6 @@
 """Replacing files without a moment at which they are half written."""
 
 import errno
-import re
 import shutil
 import tempfile
 import uuid
@@ -14,7 +13,7 @@ from filelock import FileLock
 from sbg.errors import UserError
 
 _LOCK = ".lock"
-_SCRATCH_FILE = re.compile(r"\.[0-9a-f]{32}")
+_SCRATCH_PREFIX = ".sbg-scratch-"
 
 
 @contextmanager
@@ -39,8 +38,11 @@ def replacing_together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """
     with _naming_a_full_disk(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder, names)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch, FileLock(Path(scratch, _LOCK)):
+        _remove_abandoned(folder)
+        with (
+            tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=folder) as scratch,
+            FileLock(Path(scratch, _LOCK)),
+        ):
             yield Path(scratch)
             for name in reversed(names):
                 (folder / name).unlink(missing_ok=True)
@@ -49,15 +51,13 @@ def replacing_together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
                     file.replace(folder / name)
 
 
-def _remove_abandoned(folder: Path, names: Sequence[str]) -> None:
+def _remove_abandoned(folder: Path) -> None:
     """Remove the scratch folders of killed commands. A running command holds the lock of its own."""
-    for scratch in folder.glob("." + "[a-z0-9_]" * 8):
+    for lock in list(folder.glob(f"{_SCRATCH_PREFIX}*/{_LOCK}")):
         with suppress(OSError):  # `Timeout` is one too.
-            files = [file.name for file in scratch.iterdir()]
-            if files and all(name in (_LOCK, *names) or _SCRATCH_FILE.match(name) for name in files):
-                with FileLock(scratch / _LOCK, timeout=0):
-                    pass
-                shutil.rmtree(scratch)
+            with FileLock(lock, timeout=0):
+                pass
+            shutil.rmtree(lock.parent)
 
 
 @contextmanager

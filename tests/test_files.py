@@ -40,7 +40,7 @@ def test_only_the_scratch_folder_of_a_killed_command_is_removed(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, tmp_path], check=True)
     (abandoned,) = tmp_path.iterdir()
     (tmp_path / ".my_notes").mkdir()
-    (tmp_path / ".my_notes/monday.txt").touch()
+    (tmp_path / ".my_notes/table.csv").touch()
     with replacing_together(tmp_path, ["table.csv"]) as running:
         assert not abandoned.exists()
         (running / "table.csv").write_text("first")
