@@ -21,7 +21,7 @@ from PIL import Image
 from tests.project.album import edit_settings
 
 BOXES, RELATIONS, CLASSES, PREDICATES = 12, 6, 150, 50
-SMALL, REPEATS = 100, 3
+SMALL, REPEATS = 100, 5
 COMMANDS = ("train-sgg", "extract", "run")
 
 
@@ -120,7 +120,10 @@ def main(out, images, forms, commands):
         for folder, count in zip(folders, (SMALL, images), strict=True):
             prepare(folder, form, count, commands)
         for command in commands:
-            small, large = (min(seconds_of(folder, command) for _ in range(REPEATS)) for folder in folders)
+            # The two projects take turns, so that a busy moment of the machine slows both.
+            small, large = np.min(
+                [[seconds_of(folder, command) for folder in folders] for _ in range(REPEATS)], axis=0
+            )
             print(
                 f"{form}, {command}: {large:.1f} s against {small:.1f} s ({large / small:.2f} times)",
                 flush=True,

@@ -69,7 +69,7 @@ def _label(method: Method) -> str:
 def _gain(results: Results, method: Method, baseline: Method) -> str:
     keys = results.family.headline
     mark = "" if method.is_exact(*keys) and baseline.is_exact(*keys) else APPROXIMATE
-    interval = results.resampling.difference(method.seeds, baseline.seeds, keys)
+    interval = results.headline_resampling.difference(method.seeds, baseline.seeds, keys)
     return mark + "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*interval)
 
 

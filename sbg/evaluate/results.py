@@ -149,6 +149,11 @@ class Results:
     def resampling(self) -> Resampling:
         return Resampling(self.scores, [*self.keys, *self.group_keys])
 
+    @cached_property
+    def headline_resampling(self) -> Resampling:
+        """The same draws as `resampling`. Results that are only printed need no other metrics."""
+        return vars(self).get("resampling") or Resampling(self.scores, self.family.headline)
+
     def metrics(self) -> pd.DataFrame:
         """metrics.csv: a row for each method, seed, metric and K."""
         frame = pd.DataFrame(
