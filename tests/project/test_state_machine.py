@@ -22,6 +22,11 @@ from tests.toy_outputs import save_npz, toy_image
 
 SPLITS = ("train", "val", "test")
 GENERATOR = "cache.zarr/generators/sbg-balanced-seed0.safetensors"
+PARENTS = dict.fromkeys(SPLITS, ("model",)) | {
+    "model": (),
+    "generator": SPLITS[:2],
+    "results": (*SPLITS, "generator"),
+}
 
 
 def seeds(quick):
@@ -33,7 +38,7 @@ class Machine:
 
     def __init__(self, seed):
         self.chance, self.made, self.times, self.log = random.Random(seed), {}, {}, []
-        self.outcomes = Counter()
+        self.outcomes, self.parent_bytes = Counter(), {}
 
     def sbg(self, *arguments):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
@@ -49,8 +54,13 @@ class Machine:
             if time is None:
                 self.made.pop(output, None)
             elif time != self.times.get(output):
-                self.made[output] = self.is_made(output)
+                self.made[output], self.parent_bytes[output] = self.is_made(output), self.read_parents(output)
             self.times[output] = time
+
+    def read_parents(self, output):
+        """A parent that is made again may come out otherwise, as after the images were reordered."""
+        files = (Path(self.outputs[name]) for name in PARENTS[output] if name in self.outputs)
+        return [file.read_bytes() for file in files if file.exists()]
 
     def play(self, count):
         for _ in range(count):
@@ -76,8 +86,14 @@ class Machine:
     def is_current(self):
         """Whether every output is there, and was made of what it would be made of now."""
         return all(
-            output in self.made and self.made[output] == self.is_made(output) for output in self.outputs
+            output in self.made
+            and self.parent_bytes[output] == self.read_parents(output)
+            and self.has_present_sources(output)
+            for output in self.outputs
         )
+
+    def has_present_sources(self, output):
+        return self.made[output] == self.is_made(output)
 
     def delete_split(self):
         shutil.rmtree(f"cache.zarr/{self.chance.choice(SPLITS)}", ignore_errors=True)
@@ -104,10 +120,8 @@ class ProjectMachine(Machine):
         names, later = saved_split(), SPLITS[SPLITS.index(split) + 1 :]
         taken = {self.album.images[name]["paint"] for other in later for name in names[other]}
         contents = (self.album.content(name) for name in names[split])
-        # A copy within a split counts once, and the order of a split means nothing.
-        return sorted(
-            {repr(image): image for image in contents if image["paint"] not in taken}.values(), key=repr
-        )
+        # The order of a split means nothing.
+        return sorted((image for image in contents if image["paint"] not in taken), key=repr)
 
     def is_made(self, output):
         if output == "model":
@@ -251,10 +265,8 @@ class ImportMachine(Machine):
                     f"contaminated:\n{story}"
                 )
 
-    def is_current(self):
-        return len(self.made) == len(self.outputs) and all(
-            self.made[output] == self.is_made(output) for output in ("generator", "results")
-        )
+    def has_present_sources(self, output):
+        return output in SPLITS or super().has_present_sources(output)
 
     def import_a_split(self, split=None, start=None):
         """Eight of forty images, numbered from 0, with the outputs of one of two models."""
