@@ -41,8 +41,8 @@ def time_plain_algorithm(cache, recipe, device):
     batches = list(islice(training_batches(raw, source, pool_bytes(device)), recipe.iterations))
 
     def train():
-        for rows, chosen in batches:
-            plain.step(rows["logits"][chosen], rows["features"][chosen].float(), rows["labels"][chosen])
+        for batch in batches:
+            plain.step(batch["logits"], batch["features"].float(), batch["labels"])
 
     return seconds(train)
 

@@ -27,6 +27,10 @@ class _Examples(Split):
     coverage, num_parts, _drops_pairs = "annotated", 1, False
 
     @property
+    def num_images(self) -> int:
+        return len(self.part)
+
+    @property
     def counts(self) -> Tensor:
         return torch.from_numpy(np.bincount(self.part.pair_labels, minlength=len(self.header.predicates))[1:])
 

@@ -22,7 +22,6 @@ class _Follower:
     def __init__(self, cache: Cache, recipe: Recipe, seed: int) -> None:
         self._cache, self._recipe, self._seed = cache, recipe, seed
         self._trainer: Trainer | None = None
-        self._iteration = 0
         self.projection: Projection | None = None
 
     @property
@@ -38,9 +37,8 @@ class _Follower:
             pairs = Pairs(logits, generator.project(features))
             examples = generator.examples(pairs, generator.column_indices()[labels], torch.ones_like(labels))
         if len(labels):
-            trainer.set_rates(self._iteration)
-            trainer.step_on(examples, torch.arange(len(labels), device=labels.device))
-            self._iteration += 1
+            trainer.step(examples)
+            trainer.update_rates()
 
     def _start(self, features: Tensor) -> Trainer:
         """Features that are still being learnt have no principal directions yet, so these are random."""

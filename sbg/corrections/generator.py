@@ -124,17 +124,19 @@ class Generator(Correction, nn.Module, ABC):
         """`encode`, and what the losses need. `labels` index `columns`; the counts are by image."""
 
     @abstractmethod
-    def batch_indices(self, examples: Batch, image_sizes: Array, rng: np.random.Generator) -> Iterable[Array]:
-        """The batches of one pass over `examples`, of which each image has `image_sizes`."""
+    def batch_indices(
+        self, examples: Batch, image_sizes: Array, share: float, rng: np.random.Generator
+    ) -> Iterable[Array]:
+        """The batches to take from `examples`, which come from a `share` of the images."""
 
     @abstractmethod
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The predicted and constructed biases as the critic sees them, and (pairs,) supervised losses."""
+        """The predicted and constructed biases as the critic sees them, and the supervised loss."""
 
     def adapt(self, examples: Batch) -> None:
         """Take any statistics of the inputs from some `examples`, before training starts."""
 
-    def make_optimizer(self, rate: float | Tensor) -> torch.optim.Optimizer:
+    def make_optimizer(self, rate: float) -> torch.optim.Optimizer:
         return rmsprop([parameter for parameter in self.parameters() if parameter.requires_grad], rate)
 
     def column_indices(self) -> Tensor:
@@ -279,6 +281,6 @@ class Generator(Correction, nn.Module, ABC):
         return generator.requires_grad_(False)
 
 
-def rmsprop(parameters: Iterable[nn.Parameter], rate: float | Tensor) -> torch.optim.Optimizer:
-    """The paper's optimiser. With a tensor for a rate, one that a CUDA graph can hold."""
-    return torch.optim.RMSprop(parameters, rate, foreach=True, capturable=isinstance(rate, Tensor))
+def rmsprop(parameters: Iterable[nn.Parameter], rate: float) -> torch.optim.Optimizer:
+    """The paper's optimiser."""
+    return torch.optim.RMSprop(parameters, rate, foreach=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -92,7 +92,7 @@ class PaperGenerator(Generator):
 
     def predict(self, inputs: Batch) -> Batch:
         logits = inputs["logits"] + inputs.get("frequency", 0)
-        return {"logits": logits, "bias": self._bias(self._input_and_prior(inputs, is_quick=True)[0])}
+        return {"logits": logits, "bias": self._bias(self._input_and_prior(inputs)[0])}
 
     def correct(self, prediction: Batch) -> Tensor:
         return (prediction["logits"] + self.strength * prediction["bias"]).softmax(dim=1)
@@ -101,14 +101,18 @@ class PaperGenerator(Generator):
         examples = self.encode(pairs) | {"labels": labels}
         return examples if self.recipe.train_encoder else self._with_targets(examples)
 
-    def batch_indices(self, examples: Batch, image_sizes: Array, rng: np.random.Generator) -> Iterable[Array]:
+    def batch_indices(
+        self, examples: Batch, image_sizes: Array, share: float, rng: np.random.Generator
+    ) -> Iterable[Array]:
         """256 pairs with a fixed foreground fraction, drawn with replacement; or all pairs of 16 images."""
-        batches = max(1, len(image_sizes) // _IMAGES_PER_BATCH)
         if not isinstance(self.recipe.foreground_share, float):
+            batches = max(1, len(image_sizes) // _IMAGES_PER_BATCH)
             images = rng.permutation(len(image_sizes))[: batches * _IMAGES_PER_BATCH]
             sizes = image_sizes[images]
             order = np.arange(sizes.sum()) + np.repeat(image_sizes.cumsum()[images] - sizes.cumsum(), sizes)
             return np.split(order, sizes.cumsum()[_IMAGES_PER_BATCH - 1 : -1 : _IMAGES_PER_BATCH])
+        # A pool serves its share of all iterations, so no part of the cache is read twice.
+        batches = math.ceil(self.recipe.iterations * share)
         is_foreground = examples["labels"].cpu().numpy() > 0
         wanted = round(_ROWS_PER_MIXED_BATCH * self.recipe.foreground_share)
         drawn = [
@@ -121,21 +125,21 @@ class PaperGenerator(Generator):
         if self.recipe.train_encoder:
             batch = self._with_targets(batch)
         bias = self._bias(batch["inputs"])
-        errors = functional.cross_entropy(batch["logits"] + bias, batch["labels"], reduction="none")
-        losses = self.recipe.alpha * errors
+        errors = functional.cross_entropy(batch["logits"] + bias, batch["labels"])
+        loss = self.recipe.alpha * errors
         if not self.recipe.critic:
-            losses = losses + (bias - batch["targets"]).square().mean(dim=1)
-        return bias, batch["targets"], losses
+            loss = loss + functional.mse_loss(bias, batch["targets"])
+        return bias, batch["targets"], loss
 
     def _bias(self, inputs: Tensor) -> Tensor:
         """Adding `b_glo` is the same as starting the last layer's bias there."""
         return self.stack(inputs) + (self.global_bias if self.recipe.start == "global" else 0)
 
-    def _input_and_prior(self, inputs: Batch, is_quick: bool = False) -> tuple[Tensor, Tensor]:
+    def _input_and_prior(self, inputs: Batch) -> tuple[Tensor, Tensor]:
         """G's input, and the prior `φ(f) + b_glo` that a constructed bias starts from."""
         logits, mapped = inputs["logits"], torch.zeros_like(inputs["logits"])
         if self.feature_map is not None:
-            mapped = self.feature_map(inputs["features"].to(logits.dtype), is_quick)
+            mapped = self.feature_map(inputs["features"].to(logits.dtype))
         prior = mapped + self.global_bias
         if self.recipe.separate_inputs:
             return torch.cat([logits, mapped, self.global_bias.expand_as(logits)], dim=1), prior
@@ -184,32 +188,9 @@ class FeatureMap(nn.Module):
             self.encoder.append(nn.TransformerEncoderLayer(width, _HEADS, 2 * width, 0.0, batch_first=True))
         self.output = nn.Linear(_TOKENS * width, columns)
 
-    def forward(self, features: Tensor, is_quick: bool = False) -> Tensor:
-        """The quick way takes half the time on many rows, and rounds differently."""
+    def forward(self, features: Tensor) -> Tensor:
         tokens = functional.pad(features, (0, self.padding)).unflatten(1, (_TOKENS, -1))
-        if not is_quick:
-            return self.output(self.encoder(tokens).flatten(1))
-        for layer in list[Any](self.encoder):
-            tokens = layer.norm1(tokens + _self_attention(layer.self_attn, tokens))
-            tokens = layer.norm2(tokens + layer.linear2(layer.linear1(tokens).relu()))
-        return self.output(tokens.flatten(1))
-
-
-def _self_attention(attention: nn.MultiheadAttention, tokens: Tensor) -> Tensor:
-    """`attention` of (rows, tokens, width), with the rows last: a CPU is slow along axes of eight values."""
-    width = tokens.shape[2]
-    projected = attention.in_proj_bias[:, None].addmm(
-        attention.in_proj_weight, tokens.transpose(0, 1).flatten(0, 1).T
-    )
-    queries, keys, values = projected.view(3, _HEADS, width // _HEADS, _TOKENS, -1)
-    scores = queries[:, 0, None] * keys[:, 0, :, None]  # (heads, key, query, rows)
-    for channel in range(1, width // _HEADS):
-        scores.addcmul_(queries[:, channel, None], keys[:, channel, :, None])
-    weights = (scores / math.sqrt(width // _HEADS)).softmax(dim=1)
-    mixed = weights[:, None, 0] * values[:, :, 0, None]
-    for key in range(1, _TOKENS):
-        mixed.addcmul_(weights[:, None, key], values[:, :, key, None])
-    return attention.out_proj(mixed.view(width, -1).T).view(_TOKENS, -1, width).transpose(0, 1)
+        return self.output(self.encoder(tokens).flatten(1))
 
 
 class SlidingStack(nn.Module):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.optim import Optimizer
 
 from sbg.console import note
@@ -19,32 +18,29 @@ _TOLERANCE = 0.02
 
 
 class ReplayedSteps:
-    """Takes `step` on batches that are padded to the largest so far, and replays it where that is proven.
+    """Takes `step` on each batch, and replays it for those of the first batch's size once that is proven.
 
     Args:
-        step: trains on a batch with (rows,) weights, and returns its losses.
-        optimizers: those of the step, which hold every tensor that it changes.
+        step: trains on a batch, and returns its losses.
+        optimizers: those of the step, before their first use. They hold every tensor that it changes.
     """
 
-    def __init__(self, step: Callable[[Batch, Tensor], Tensor], optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, step: Callable[[Batch], Tensor], optimizers: Sequence[Optimizer]) -> None:
         self._step, self._optimizers = step, optimizers
-        self._weights = self._losses = torch.empty(0)
+        self._batch: Batch = {}
+        self._steps, self._losses = 0, torch.empty(0)
         self._stream = torch.cuda.Stream()
         self._is_eager = False
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            # A graph holds the address of a rate, so a schedule must change the rate in place.
+            group.update(capturable=True, lr=torch.tensor(group["lr"], device=group["params"][0].device))
 
-    def __call__(self, examples: Batch, indices: Tensor) -> Tensor:
-        count = len(indices)
-        if count > len(self._weights):
-            # Batches of one size get no padding; growing by a quarter keeps new captures rare for the others.
-            size = count + count // 4 if len(self._weights) else count
-            self._batch = {
-                name: values.new_empty(size, *values.shape[1:]) for name, values in examples.items()
-            }
-            self._weights, self._steps = indices.new_empty(size, dtype=torch.float32), 0
-        padded = functional.pad(indices, (0, len(self._weights) - count))
-        for name, values in examples.items():
-            torch.index_select(values, 0, padded, out=self._batch[name])
-        self._weights.zero_()[:count].fill_(1 / count)
+    def __call__(self, batch: Batch) -> Tensor:
+        self._batch = self._batch or {name: torch.empty_like(values) for name, values in batch.items()}
+        if len(batch["labels"]) != len(self._batch["labels"]):
+            return self._step(batch)
+        for name, values in batch.items():
+            self._batch[name].copy_(values)
         self._steps += 1
 
         if self._steps == _WARM_UP_STEPS + 1 and not self._is_eager:
@@ -60,7 +56,7 @@ class ReplayedSteps:
         """On the stream of the capture, where optimiser state and library handles must exist before it."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            losses = self._step(self._batch, self._weights)
+            losses = self._step(self._batch)
         torch.cuda.current_stream().wait_stream(self._stream)
         return losses
 
@@ -70,7 +66,7 @@ class ReplayedSteps:
         try:
             # A capture that fails leaves its stream current, and the random generator unusable.
             with torch.cuda.stream(self._stream), torch.cuda.graph(self._graph, stream=self._stream):
-                self._losses = self._step(self._batch, self._weights)
+                self._losses = self._step(self._batch)
         except RuntimeError as error:
             random.graphsafe_set_state(spare)
             cause = str(error).strip().partition("\n")[0]

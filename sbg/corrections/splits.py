@@ -96,6 +96,10 @@ class Split:
         return len(self._manifest.parts)
 
     @property
+    def num_images(self) -> int:
+        return self._manifest.images
+
+    @property
     def counts(self) -> Tensor:
         """(P,) the training relations of each predicate, on the CPU."""
         counts = self._cache.predicate_counts()

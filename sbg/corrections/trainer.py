@@ -7,6 +7,7 @@ from itertools import pairwise, repeat
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from sbg.cache_schema import Part
 from sbg.cache_schema.part import Array
@@ -32,13 +33,13 @@ def train_gan(generator: Generator, train: Split) -> None:
     # The next seed, because the generator's weights were drawn with its own and the critic's must differ.
     with seeded(generator.seed + 1, device):
         trainer = Trainer(generator, device)
-        step = ReplayedSteps(trainer.step, trainer.optimizers) if device.type == "cuda" else trainer.step_on
+        step = ReplayedSteps(trainer.step, trainer.optimizers) if device.type == "cuda" else trainer.step
         batches = training_batches(generator, train, pool_bytes(device))
         totals, steps = torch.zeros(2, device=device), 0
         generator.train()
         for iteration in progress(range(1, iterations + 1), f"Training {generator.method}"):
-            trainer.set_rates(iteration - 1)
-            totals += step(*next(batches))
+            totals += step(next(batches))
+            trainer.update_rates()
             steps += 1
             if steps == interval or iteration == iterations:
                 if not totals.isfinite().all():
@@ -88,64 +89,58 @@ class Trainer:
         self.generator, self.recipe = generator.to(device), generator.recipe
         width = len(generator.columns) * (3 if self.recipe.conditional_critic else 1)
         self.critic = pointwise_stack(width, 1, self.recipe.critic_layers).to(device)
-        self._critic_parameters = tuple(self.critic.parameters())
-        self._rates = (self.recipe.generator_rate, self.recipe.critic_rate)
-        # A graph holds the address of a rate, not its value.
-        rates = [torch.tensor(rate, device=device) if device.type == "cuda" else rate for rate in self._rates]
-        self.optimizers = generator.make_optimizer(rates[0]), rmsprop(self._critic_parameters, rates[1])
+        self.optimizers = (
+            generator.make_optimizer(self.recipe.generator_rate),
+            rmsprop(self.critic.parameters(), self.recipe.critic_rate),
+        )
+        self._schedules = [
+            CosineAnnealingLR(optimizer, self.recipe.iterations, optimizer.defaults["lr"] * _FINAL_RATE)
+            for optimizer in self.optimizers[: 1 + self.recipe.critic]
+        ]
 
-    def set_rates(self, iteration: int) -> None:
+    def update_rates(self) -> None:
         """Cosine decay to a tenth over the recipe's iterations."""
-        progress = min(1.0, iteration / self.recipe.iterations)
-        factor = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
-        for optimizer, rate in zip(self.optimizers, self._rates, strict=True):
-            (group,) = optimizer.param_groups
-            group["lr"] = group["lr"].fill_(rate * factor) if torch.is_tensor(group["lr"]) else rate * factor
+        for schedule in self._schedules:
+            if schedule.last_epoch < self.recipe.iterations:
+                schedule.step()
 
-    def step_on(self, examples: Batch, indices: Tensor) -> Tensor:
-        batch = {name: values.index_select(0, indices) for name, values in examples.items()}
-        floats = next(values for values in examples.values() if values.is_floating_point())
-        return self.step(batch, floats.new_full((len(indices),), 1 / len(indices)))
-
-    def step(self, batch: Batch, weights: Tensor) -> Tensor:
+    def step(self, batch: Batch) -> Tensor:
         """Train on one batch, and return the critic's loss and the supervised one.
 
-        `weights` (rows,) sum to 1, and are 0 on padding. Nothing here waits for the device or branches on
-        data, so a CUDA graph can replay it.
+        Nothing here waits for the device or branches on data, so a CUDA graph can replay it.
         """
         optimizer, has_critic = self.optimizers[0], self.recipe.critic
-        bias, targets, losses = self._losses(batch)
+        bias, targets, loss = self._losses(batch)
         # The generator stands still while the critic learns, so one forward pass serves all of these steps.
-        critic_loss = (
-            self._train_critic(bias.detach(), targets, weights) if has_critic else bias.new_zeros(())
-        )
+        critic_loss = self._train_critic(bias.detach(), targets) if has_critic else bias.new_zeros(())
         for step in range(self.recipe.generator_steps):
             if step:
-                bias, _, losses = self._losses(batch)
-            critic_scores = self.critic(bias).squeeze(1) if has_critic else 0
+                bias, _, loss = self._losses(batch)
+            critic_score = self.critic(bias).mean() if has_critic else 0
             optimizer.zero_grad()
-            (weights @ (losses - critic_scores)).backward(inputs=optimizer.param_groups[0]["params"])
+            (loss - critic_score).backward(inputs=optimizer.param_groups[0]["params"])
             optimizer.step()
-        return torch.stack([critic_loss, weights @ losses.detach()])
+        return torch.stack([critic_loss, loss.detach()])
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """A conditional critic sees each bias beside the pair's logits and its one-hot label."""
-        bias, targets, losses = self.generator.losses(batch)
+        bias, targets, loss = self.generator.losses(batch)
         if self.recipe.conditional_critic:
             given = batch["logits"], torch.zeros_like(targets).scatter(1, batch["labels"][:, None], 1)
             bias, targets = (torch.cat([each, *given], dim=1) for each in (bias, targets))
-        return bias, targets, losses
+        return bias, targets, loss
 
-    def _train_critic(self, predicted: Tensor, constructed: Tensor, weights: Tensor) -> Tensor:
-        biases, signs = torch.cat([predicted, constructed]), torch.cat([weights, -weights])
+    def _train_critic(self, predicted: Tensor, constructed: Tensor) -> Tensor:
+        biases = torch.cat([predicted, constructed])
         for _ in range(self.recipe.critic_steps):
-            loss = signs @ self.critic(biases).squeeze(1)
+            predicted_scores, true_scores = self.critic(biases).chunk(2)
+            loss = predicted_scores.mean() - true_scores.mean()
             self.optimizers[1].zero_grad()
             loss.backward()
             self.optimizers[1].step()
             with torch.no_grad():
-                torch._foreach_clamp_min_(self._critic_parameters, -self.recipe.critic_clip)
-                torch._foreach_clamp_max_(self._critic_parameters, self.recipe.critic_clip)
+                for parameter in self.critic.parameters():
+                    parameter.clamp_(-self.recipe.critic_clip, self.recipe.critic_clip)
         return loss.detach()
 
 
@@ -162,8 +157,8 @@ def pool_bytes(device: torch.device) -> int:
     return min(1 << max(quarter.bit_length() - 1, 0), _GPU_POOL_BYTES)
 
 
-def training_batches(generator: Generator, train: Split, budget: int) -> Iterator[tuple[Batch, Tensor]]:
-    """Without end: a pool of examples, and the indices of one batch.
+def training_batches(generator: Generator, train: Split, budget: int) -> Iterator[Batch]:
+    """Batches of examples, without end.
 
     A cache's random rows are slow, so pools of `budget` bytes are shuffled in memory. A split that fits one
     is read once.
@@ -179,9 +174,10 @@ def training_batches(generator: Generator, train: Split, budget: int) -> Iterato
                 generator.adapt(examples)
                 is_whole, is_first = sum(values.nbytes for values in examples.values()) < budget, False
             for _ in repeat(None) if is_whole else range(1):
-                batches = list(generator.batch_indices(*pool, rng))
+                batches = list(generator.batch_indices(*pool[:2], pool[2] / train.num_images, rng))
                 order = torch.from_numpy(np.concatenate(batches)).to(train.device)
-                yield from ((examples, indices) for indices in order.split(list(map(len, batches))))
+                for indices in order.split(list(map(len, batches))):
+                    yield {name: values.index_select(0, indices) for name, values in examples.items()}
             del pool, examples
         if is_first:
             cause = "its detections miss the annotated boxes, so train the detector for longer"
@@ -190,12 +186,13 @@ def training_batches(generator: Generator, train: Split, budget: int) -> Iterato
 
 
 @torch.no_grad()
-def read_pool(generator: Generator, parts: Iterable[Part], budget: int) -> tuple[Batch, Array] | None:
+def read_pool(generator: Generator, parts: Iterable[Part], budget: int) -> tuple[Batch, Array, int] | None:
     """The examples of `parts` until they fill `budget` bytes, and how many each image has. None if none."""
     device, column_indices = generator.counts.device, generator.column_indices().cpu().numpy()
     storage: Batch = {}
-    used, image_sizes = 0, []
+    used, num_images, image_sizes = 0, 0, []
     for part in parts:
+        num_images += len(part)
         is_all = generator.moves_background
         rows, predicates = (np.arange(len(part.pairs)), part.pair_labels) if is_all else foreground_rows(part)
         labels = column_indices[predicates]
@@ -213,7 +210,7 @@ def read_pool(generator: Generator, parts: Iterable[Part], budget: int) -> tuple
     if not used:
         return None
     sizes = np.concatenate(image_sizes)
-    return {name: values[:used] for name, values in storage.items()}, sizes[sizes > 0]
+    return {name: values[:used] for name, values in storage.items()}, sizes[sizes > 0], num_images
 
 
 def _append(storage: Batch, used: int, chunk: Batch) -> None:

@@ -7,8 +7,7 @@ import torch
 
 from sbg import Cache, UserError, load_generator, train_classifier_correction
 from sbg.corrections import BalancedGenerator
-from sbg.corrections.balanced.ensembles import Ensembles, shared_words
-from sbg.corrections.paper import FeatureMap
+from sbg.corrections.balanced.ensembles import shared_words
 from sbg.evaluate import Reweight, Uncorrected, score_parts
 from sbg.pairs import Pairs
 from sbg.train_bgan import BalancedRecipe, PaperRecipe, load_generators, train_bgan, train_generator
@@ -238,36 +237,3 @@ def test_any_long_tailed_classifier_is_corrected(has_background):
     assert scores.shape[1] == 4 - has_background
     assert (logits[is_rarest].argmax(axis=1) == 3).mean() < 0.1
     assert (scores.argmax(dim=1) + has_background == 3).float().mean() > 0.7
-
-
-@pytest.mark.parametrize(
-    ("classes", "feature_width", "settings"),
-    [(7, 5, {}), (7, 0, {"layers": 2, "shared_weights": False}), (0, 5, {"members": 1})],
-)
-def test_the_quick_means_are_those_of_the_members(classes, feature_width, settings):
-    torch.manual_seed(0)
-    ensembles = Ensembles(BalancedRecipe(width=16, **settings), classes, feature_width, PREDICATES).eval()
-    for parameter in ensembles.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    inputs = (torch.randint(7, (9, 2)), torch.randn(9, 28)) if classes else (None, None)
-    inputs += (torch.randn(9, 5) if feature_width else None,)
-    (logits, log_weights), (means, mean_log_weights) = ensembles(*inputs), ensembles.means(*inputs)
-    torch.testing.assert_close(torch.stack(means), logits.mean(dim=1))
-    torch.testing.assert_close(mean_log_weights, log_weights.mean(dim=(0, 1)))
-
-
-@pytest.mark.parametrize("rate", [0, 0.2, 0.3, 0.999])
-def test_dropout_drops_its_share_of_every_column_and_keeps_the_mean(rate):
-    torch.manual_seed(0)
-    dropped = Ensembles(BalancedRecipe(width=16), 2, 0, PREDICATES)._drop(torch.ones(200_001, 8), rate)
-    assert (dropped == 0).float().mean(dim=0).tolist() == pytest.approx([rate] * 8, abs=0.01)
-    assert dropped.mean().item() == pytest.approx(1, abs=0.05)
-
-
-@pytest.mark.parametrize(("width", "layers", "rows"), [(256, 1, 5), (12, 2, 1), (300, 0, 3)])
-def test_the_quick_feature_map_is_torchs_encoder(width, layers, rows):
-    torch.manual_seed(0)
-    feature_map, features = FeatureMap(width, 6, layers).eval(), torch.randn(rows, width)
-    for parameter in feature_map.parameters():
-        torch.nn.init.normal_(parameter, std=0.2)
-    torch.testing.assert_close(feature_map(features, is_quick=True), feature_map(features))

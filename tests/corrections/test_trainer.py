@@ -38,9 +38,9 @@ def test_the_fast_step_is_algorithm_1(toy_cache):
     features, labels = torch.tensor(part.union_features).double(), torch.tensor(part.pair_labels).long()
     rows = generator.examples(Pairs(logits, features), labels, torch.ones_like(labels))
     before = generator.stack(rows["inputs"]).detach()
-    for iteration, chosen in enumerate(torch.arange(len(labels)).chunk(12)):
-        trainer.set_rates(iteration)
-        trainer.step_on(rows, chosen)
+    for chosen in torch.arange(len(labels)).chunk(12):
+        trainer.step({name: values[chosen] for name, values in rows.items()})
+        trainer.update_rates()
         plain.step(rows["logits"][chosen], features[chosen], labels[chosen])
     after = generator.stack(rows["inputs"]).detach()
     assert (after - before).abs().max() > 1e-2
@@ -54,13 +54,14 @@ def test_a_split_beyond_the_memory_budget_is_streamed_whole(tmp_path, monkeypatc
     everything = sorted(np.concatenate([part.logits[:, 0] for part in cache.parts("train")]).tolist())
     for _ in range(2):
         epoch = [next(batches) for _ in range(6)]
-        assert max(len(rows["labels"]) for rows, _ in epoch) == 32 * 12
-        assert sorted(torch.cat([rows["logits"][chosen, 0] for rows, chosen in epoch]).tolist()) == everything
+        assert sorted(torch.cat([batch["logits"][:, 0] for batch in epoch]).tolist()) == everything
 
 
 def test_a_batch_is_the_pairs_of_16_whole_images(toy_cache):
-    _, chosen = next(batches_of(start(toy_cache, BY_IMAGE), toy_cache))
-    assert (chosen // 12).unique(return_counts=True)[1].tolist() == [12] * 16
+    batch = next(batches_of(start(toy_cache, BY_IMAGE), toy_cache))
+    (part,) = toy_cache.parts("train")
+    images = part.images_of("pair")[np.isin(part.logits[:, 0], batch["logits"][:, 0])]
+    assert np.unique(images, return_counts=True)[1].tolist() == [12] * 16
 
 
 def test_every_predicate_of_a_pair_is_an_example_once(toy_cache):

@@ -13,21 +13,19 @@ BALANCED = BalancedRecipe(width=16, iterations=12)
 def train(cache, recipe, sizes, wrap=None):
     """The losses on batches of `sizes`: of plain steps, or of replays of what `wrap` makes of a step."""
     trainer = start(cache, recipe, CUDA)
-    rows, _ = next(batches_of(trainer, cache))
-    trainer.generator.train(len(set(sizes)) == 1)  # Padding changes which values dropout drops.
-    run = ReplayedSteps(wrap(trainer.step), trainer.optimizers) if wrap else trainer.step_on
+    batches = batches_of(trainer, cache)
+    trainer.generator.train()
+    run = ReplayedSteps(wrap(trainer.step), trainer.optimizers) if wrap else trainer.step
     losses = []
-    for iteration, size in enumerate(sizes):
-        trainer.set_rates(iteration)
-        losses.append(run(rows, torch.arange(size, device=CUDA) + 9 * iteration).cpu())
+    for size, batch in zip(sizes, batches, strict=False):
+        losses.append(run({name: values[:size] for name, values in batch.items()}).cpu())
+        trainer.update_rates()
     return torch.stack(losses)
 
 
-@pytest.mark.parametrize(
-    "sizes", [[50, 30, 90, 100, 40, 70, 80, 60, 20, 30], [64] * 10], ids=["mixed", "equal"]
-)
+@pytest.mark.parametrize("sizes", [[30, 20, 30, 32, *[30] * 6, 10, 30], [32] * 10], ids=["mixed", "equal"])
 @pytest.mark.parametrize("recipe", [PaperRecipe(iterations=12), BALANCED], ids=lambda recipe: recipe.name)
-def test_replayed_steps_on_padded_buffers_train_as_eager_ones(gpu, toy_cache, recipe, sizes, capsys):
+def test_replayed_steps_train_as_eager_ones(gpu, toy_cache, recipe, sizes, capsys):
     replayed = train(toy_cache, recipe, sizes, lambda step: step)
     assert gpu.replays >= 5
     assert "CUDA graph" not in capsys.readouterr().err
@@ -35,16 +33,16 @@ def test_replayed_steps_on_padded_buffers_train_as_eager_ones(gpu, toy_cache, re
 
 
 def waiting(step):
-    return lambda batch, weights: step(batch, weights * round(weights.sum().item()))
+    return lambda batch: step(batch | {"labels": batch["labels"] + 0 * batch["labels"].sum().item()})
 
 
 def remembering_a_batch(step):
     """A graph would go on reading the copy that it was captured with."""
 
-    def faulty(batch, weights):
+    def faulty(batch):
         if not torch.cuda.is_current_stream_capturing():
             faulty.copies = {name: values.clone() for name, values in batch.items()}
-        return step(faulty.copies, weights)
+        return step(faulty.copies)
 
     return faulty
 
@@ -53,11 +51,11 @@ def remembering_a_batch(step):
     ("wrap", "cause"), [(waiting, "could not be captured"), (remembering_a_batch, "took another step")]
 )
 def test_a_graph_that_fails_costs_only_speed(gpu, toy_cache, wrap, cause, capsys):
-    losses = train(toy_cache, BALANCED, [64] * 10, wrap)
+    losses = train(toy_cache, BALANCED, [32] * 10, wrap)
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert gpu.replays <= 2
-    torch.testing.assert_close(losses, train(toy_cache, BALANCED, [64] * 10), rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(losses, train(toy_cache, BALANCED, [32] * 10), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(("free", "pool"), [(80, 8), (15.5, 2), (10.7, 2), (7.9, 1), (1.5, 0.25)])

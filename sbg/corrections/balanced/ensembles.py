@@ -4,9 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,42 +71,6 @@ class Ensembles(nn.Module):
         outputs = outputs.unflatten(0, (self.count, self.members))
         return outputs[..., :-1], outputs[..., -1].clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT)
 
-    def means(
-        self, labels: Tensor | None, geometry: Tensor | None, features: Tensor | None
-    ) -> tuple[list[Tensor], Tensor]:
-        """`forward` without dropout: each ensemble's mean logits, and the mean of all log image weights.
-
-        It is faster. What a label adds to the first layer is worked out for each class rather than for each
-        pair, and one network's activations at a time stay in the processor's cache.
-        """
-        first, *further = list[Any](self.hidden)
-        weights, output_weight = first.weight.split(_EMBEDDING_WIDTH, dim=1), self._output_weight()
-        if labels is not None:
-            subjects, objects = self._label_vectors()
-            by_class = torch.cat([subjects @ weights[0] + first.bias, objects @ weights[1]], dim=1)
-            rows = torch.stack([labels[:, 0], labels[:, 1] + subjects.shape[1]], dim=1)
-        outputs = []
-        for network in range(self.count * self.members):
-            if labels is None:
-                hidden = first.one(network, functional.gelu(self.features.one(network, features)))
-            else:
-                hidden = functional.embedding_bag(rows, by_class[network], mode="sum")
-                hidden.addmm_(functional.gelu(self.geometry.one(network, geometry)), weights[2][network])
-                if (member := network - self.members) >= 0:
-                    hidden.addmm_(functional.gelu(self.features.one(member, features)), weights[3][network])
-            for layer in further:
-                hidden = layer.one(network, functional.gelu(hidden))
-            outputs.append(self.output.bias[network].addmm(functional.gelu(hidden), output_weight[network]))
-        log_weights = torch.stack([each[:, -1] for each in outputs])
-        totals = (
-            reduce(torch.add, outputs[start:][: self.members])
-            for start in range(0, len(outputs), self.members)
-        )
-        return (
-            [total[:, :-1] / self.members for total in totals],
-            log_weights.clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT).mean(dim=0),
-        )
-
     def _label_vectors(self) -> list[Tensor]:
         """(networks, classes, width) of subjects, and of objects."""
         tables = list(self.embeddings.parameters())
@@ -119,13 +81,7 @@ class Ensembles(nn.Module):
         return self.output.weight + self.word_weight @ self.words if self.is_shared else self.output.weight
 
     def _drop(self, values: Tensor, rate: float) -> Tensor:
-        """Dropout at the nearest 256th: on a CPU, a random number for each value is a fifth of a step."""
-        if not self.training:
-            return values
-        dropped = min(round(256 * rate), 255)
-        words = values.new_empty(math.ceil(values.numel() / 8), dtype=torch.int64).random_(-(2**63), None)
-        is_kept = words.view(torch.uint8)[: values.numel()].view(values.shape).ge_(dropped)
-        return values * is_kept.to(values.dtype).mul_(256 / (256 - dropped))
+        return functional.dropout(values, rate, self.training)
 
 
 class ParallelLinear(nn.Module):
@@ -139,9 +95,6 @@ class ParallelLinear(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, rows.expand(len(self.weight), -1, -1), self.weight)
-
-    def one(self, member: int, rows: Any) -> Tensor:
-        return self.bias[member].addmm(rows, self.weight[member])
 
 
 def shared_words(predicates: Sequence[str]) -> Tensor:

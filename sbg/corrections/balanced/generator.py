@@ -174,7 +174,9 @@ class BalancedGenerator(Generator):
             scale = (spread.clamp(min=0.01 * spread.mean()) * spread.mean()).sqrt().clamp(min=1e-12)
             self.feature_moments.copy_(torch.stack([mean, scale]))
 
-    def batch_indices(self, examples: Batch, image_sizes: Array, rng: np.random.Generator) -> Iterable[Array]:
+    def batch_indices(
+        self, examples: Batch, image_sizes: Array, share: float, rng: np.random.Generator
+    ) -> Iterable[Array]:
         rows, size = len(examples["labels"]), self.recipe.batch_size(int(self.counts.sum()))
         return np.resize(rng.permutation(rows), (max(1, rows // size), size))
 
@@ -185,18 +187,16 @@ class BalancedGenerator(Generator):
         labels = batch["labels"].expand(*log_probabilities.shape[:3])
         errors = -log_probabilities.gather(3, labels[..., None]).squeeze(3)
         poisson_errors = log_weights.exp() - log_weights * batch["image_weights"] / self.mean_image_weight
-        losses = self.recipe.alpha * (errors + _IMAGE_LOSS_WEIGHT * poisson_errors).mean(dim=(0, 1))
+        loss = self.recipe.alpha * (errors + _IMAGE_LOSS_WEIGHT * poisson_errors).mean()
         if "logits" not in batch:  # No correction set, and so no critic.
-            return losses.new_empty(len(losses), 0), losses.new_empty(len(losses), 0), losses
+            return loss.new_empty(0), loss.new_empty(0), loss
         halfway = (log_probabilities.mean(dim=(0, 1)) - batch["logits"]) / 2
-        return _centred(halfway + self.rarities.log1p()), batch["targets"], losses
+        return _centred(halfway + self.rarities.log1p()), batch["targets"], loss
 
-    def make_optimizer(self, rate: float | Tensor) -> torch.optim.Optimizer:
+    def make_optimizer(self, rate: float) -> torch.optim.Optimizer:
         # A longer run forgets as much in each pass as the usual one.
         decay = self.recipe.weight_decay * min(1, USUAL_ITERATIONS / self.recipe.iterations)
-        return torch.optim.AdamW(
-            self.parameters(), rate, weight_decay=decay, fused=True, capturable=isinstance(rate, Tensor)
-        )
+        return torch.optim.AdamW(self.parameters(), rate, weight_decay=decay, fused=True)
 
     def fit_stacking_weights(self, held_out: Batch) -> None:
         """By weighted likelihood, which is steady on a small split where a search on A@K is not."""
@@ -255,9 +255,10 @@ class BalancedGenerator(Generator):
 
         An ensemble's log-probabilities are not normalised, since a softmax follows.
         """
-        (outputs, log_weights), logits = self.ensembles.means(*self._standardised(inputs)), inputs["logits"]
-        ensembles = (each + self.log_frequencies for each in outputs)
-        return torch.stack([logits, self.log_frequencies.expand_as(logits), *ensembles]), log_weights.exp()
+        (outputs, log_weights), logits = self.ensembles(*self._standardised(inputs)), inputs["logits"]
+        ensembles = outputs.mean(dim=1) + self.log_frequencies
+        sources = torch.stack([logits, self.log_frequencies.expand_as(logits), *ensembles])
+        return sources, log_weights.mean(dim=(0, 1)).exp()
 
 
 def _centred(biases: Tensor) -> Tensor:
