@@ -23,7 +23,7 @@ def describe_bias(generator, cache, parts):
     rows = (generator.encode(Pairs.from_part(part, cache.header, CPU)) for part in parts)
     biases = torch.cat([generator.predict(each)["bias"] for each in rows])
     mean = torch.zeros(cache.header.logit_width).index_copy(0, generator.columns, biases.mean(dim=0))
-    prior, learnt = generator.global_bias[1:].numpy(), biases.mean(dim=0)[1:].numpy()
+    prior, learnt = generator.network.global_bias[1:].numpy(), biases.mean(dim=0)[1:].numpy()
     fixed = SimpleNamespace(
         method="mean bias",
         seed=None,

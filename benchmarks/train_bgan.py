@@ -7,7 +7,6 @@ sbg's time includes reading the cache. The plain algorithm gets the same batches
 
 import tempfile
 import time
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -16,11 +15,9 @@ import torch
 
 from benchmarks.extract import draw_scene, random_model, time_plain_loop
 from benchmarks.generated_cache import write_cache
-from sbg.corrections import fitting_splits
-from sbg.corrections.trainer import Trainer, pool_bytes, training_batches
 from sbg.devices import pick_device
 from sbg.train_bgan import PaperRecipe, train_generator
-from tests.corrections.plain_algorithm import PlainAlgorithm, untrained
+from tests.train_bgan.plain_algorithm import PlainAlgorithm, default_batches, untrained
 
 IMAGES_PER_BATCH = 16
 
@@ -34,11 +31,9 @@ def seconds(work):
 
 
 def time_plain_algorithm(cache, recipe, device):
-    plain = PlainAlgorithm(Trainer(untrained(cache, recipe), device))
-    # With φ marked as trained, the pool holds raw rows; the seed and so the batches are the same.
-    raw = untrained(cache, recipe.model_copy(update={"train_encoder": True})).to(device)
-    source = replace(fitting_splits(cache)[0], features=raw.feature_arrays)
-    batches = list(islice(training_batches(raw, source, pool_bytes(device)), recipe.iterations))
+    generator = untrained(cache, recipe).to(device)
+    plain = PlainAlgorithm(generator, generator.start_bgan().critic)
+    batches = list(islice(default_batches(generator, cache), recipe.iterations))
 
     def train():
         for batch in batches:

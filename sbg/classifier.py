@@ -13,9 +13,11 @@ from sbg.cache_schema.header import BACKGROUND, ScoreKind
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.record import as_numpy
 from sbg.conventions import ScoreCheck
-from sbg.corrections import Generator, Recipe, Split
+from sbg.corrections import Split
 from sbg.errors import UserError
-from sbg.train_bgan import new_generator, resolve_recipe
+from sbg.train_bgan import Generator, Recipe
+from sbg.train_bgan.recipes import resolve_recipe
+from sbg.train_bgan.stage import new_generator
 
 
 @dataclass(frozen=True, eq=False)

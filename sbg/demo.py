@@ -22,7 +22,8 @@ from sbg.settings import (
     load_settings,
     save_settings,
 )
-from sbg.train_bgan import describe_training, train_bgan
+from sbg.train_bgan import train_bgan
+from sbg.train_bgan.stage import describe_training
 from sbg.train_sgg import train_sgg
 
 _SGG_ITERATIONS, _BGAN_ITERATIONS = 200, 500

@@ -11,7 +11,8 @@ from sbg.commands.ablate import TABLE_NAMES
 from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import Results, evaluate
 from sbg.settings import Settings
-from sbg.train_bgan import BalancedRecipe, resolve_recipe, train_generator
+from sbg.train_bgan import BalancedRecipe, train_generator
+from sbg.train_bgan.recipes import resolve_recipe
 from tests.toy_outputs import toy_image, write_toy_cache
 
 CPU = torch.device("cpu")
@@ -100,7 +101,7 @@ def test_a_variant_without_the_union_feature_is_blind_to_it(toy_cache):
     for name, is_blind in [("global bias", True), ("union feature", False)]:
         generator = trained(toy_cache, "8", name)
         assert torch.equal(generator.score(pairs), generator.score(shuffled)) == is_blind
-        assert generator.global_bias.any() == is_blind
+        assert generator.network.global_bias.any() == is_blind
 
 
 def test_a_stopped_study_resumes_to_the_same_tables(tmp_path, monkeypatch, sbg):

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from sbg.cache_schema import Cache, Projection
 from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
-from sbg.corrections import Generator, Recipe, fitting_splits
-from sbg.corrections.trainer import Trainer
+from sbg.corrections import fitting_splits
 from sbg.extract import extract
 from sbg.pairs import Pairs
 from sbg.settings import Settings
-from sbg.train_bgan import new_generator, train_generator
+from sbg.train_bgan import Generator, PaperGenerator, Recipe, train_generator
+from sbg.train_bgan.bgan import Bgan
 from sbg.train_sgg import train_sgg
 
 
@@ -20,27 +20,21 @@ class _Follower:
     """Takes one BGAN iteration on each of the relation model's batches, whose logits keep changing."""
 
     def __init__(self, cache: Cache, recipe: Recipe, seed: int) -> None:
-        self._cache, self._recipe, self._seed = cache, recipe, seed
-        self._trainer: Trainer | None = None
+        self._cache = cache
+        self._bgan: Bgan | None = None
+        self.generator = PaperGenerator(recipe, seed)
         self.projection: Projection | None = None
-
-    @property
-    def generator(self) -> Generator:
-        assert self._trainer is not None
-        return self._trainer.generator.eval()
 
     @torch.enable_grad()
     def __call__(self, logits: Tensor, features: Tensor, labels: Tensor) -> None:
-        trainer = self._trainer = self._trainer or self._start(features)
-        generator = trainer.generator
+        self._bgan = self._bgan or self._start(features)
         with torch.no_grad():
-            pairs = Pairs(logits, generator.project(features))
-            examples = generator.examples(pairs, generator.column_indices()[labels], torch.ones_like(labels))
+            batch = self.generator.training_inputs(Pairs(logits, self.generator.project(features)))
         if len(labels):
-            trainer.step(examples)
-            trainer.update_rates()
+            self._bgan.train_one_iteration(batch | {"labels": self.generator.column_indices()[labels]})
+            self._bgan.update_learning_rates()
 
-    def _start(self, features: Tensor) -> Trainer:
+    def _start(self, features: Tensor) -> Bgan:
         """Features that are still being learnt have no principal directions yet, so these are random."""
         full_width = features.shape[1]
         width = min(full_width, COMPACT_FEATURE_WIDTH)
@@ -50,10 +44,8 @@ class _Follower:
             tables |= {name: torch.from_numpy(table) for name, table in self.projection.tables().items()}
         header = self._cache.header.model_copy(update={"feature_width": width})
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._seed + 1)
-            return Trainer(
-                new_generator(self._recipe, self._seed).initialise(header, tables), features.device
-            )
+            torch.default_generator.manual_seed(self.generator.seed + 1)
+            return self.generator.initialise(header, tables).to(features.device).start_bgan()
 
 
 def train_both_ways(

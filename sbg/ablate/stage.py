@@ -13,21 +13,15 @@ from sbg.ablate.variants import TABLES, Variant
 from sbg.cache_schema import Cache
 from sbg.cache_schema.bundle import digest
 from sbg.console import note
-from sbg.corrections import (
-    CannotFitError,
-    Correction,
-    PaperRecipe,
-    Recipe,
-    Reweight,
-    Uncorrected,
-    fitting_splits,
-)
+from sbg.corrections import CannotFitError, Correction, Reweight, Uncorrected, fitting_splits
 from sbg.evaluate import Results, Scores, paired_difference, score_parts
 from sbg.evaluate.results import TALLIES_FILE
 from sbg.evaluate.text import write_csv
 from sbg.overlap.splits import require_unseen
 from sbg.settings import Settings
-from sbg.train_bgan import new_generator, resolve_recipe, train_generator
+from sbg.train_bgan import PaperRecipe, Recipe, train_generator
+from sbg.train_bgan.recipes import resolve_recipe
+from sbg.train_bgan.stage import new_generator
 
 _BASELINES: dict[Variant, type[Correction]] = {"none": Uncorrected, "reweight": Reweight}
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from sbg.corrections import BalancedRecipe, PaperRecipe, Recipe
+from sbg.train_bgan import BalancedRecipe, PaperRecipe, Recipe
 
 Variant = Recipe | Literal["none", "reweight", "joint", "gradual"]
 """A recipe to train from the cache, a baseline, or one of Table 12's two modes of training."""

@@ -25,7 +25,6 @@ from sbg.files import replacing
 from sbg.pairs import Pairs
 from sbg.training_log import log_scalars
 
-_BUILT_IN_NAMES = ("none", "logit-adjust", "dlfe", "reweight", "inf", "sbg-balanced", "sbg-paper")
 _PLAIN = str | int | float | tuple | list | dict
 
 
@@ -110,7 +109,7 @@ class Correction:
     @property
     def is_built_in(self) -> bool:
         """False for a user's subclass of a built-in too."""
-        return type(self).__module__.startswith("sbg.corrections.")
+        return type(self).__module__.startswith(("sbg.corrections.", "sbg.train_bgan."))
 
     def log(self, iteration: int, **losses: SupportsFloat) -> None:
         """Add a point to `history`, and to TensorBoard if that is on."""
@@ -192,16 +191,6 @@ class Correction:
             own = {key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{name}.")}
             getattr(self, name).to(device).eval().load_state_dict(own)
         return self
-
-
-def check_name(correction: Correction) -> None:
-    """Refuse a name that is none, or a built-in's on anything else."""
-    kind, method = type(correction), correction.method
-    if not isinstance(method, str) or not method.strip():
-        raise UserError(f"{kind.__name__} is called {method!r}; set its `method` to a name")
-    name = "".join(filter(str.isprintable, method)).partition("@")[0].strip().casefold()
-    if name in _BUILT_IN_NAMES and not (correction.is_built_in and kind.method == name):
-        raise UserError(f"a correction is called {method!r}, like a built-in method; give it its own name")
 
 
 @contextmanager

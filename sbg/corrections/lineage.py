@@ -1,14 +1,7 @@
 """Which splits of a cache a correction was fitted on, and whether they are still there."""
 
-from typing import TYPE_CHECKING
-
-import numpy as np
-
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.lineage import split_key
-
-if TYPE_CHECKING:
-    from sbg.corrections.generator import Generator
 
 
 def fit_lineage(cache: Cache, *splits: str) -> Lineage:
@@ -36,19 +29,3 @@ def replaced_split(cache: Cache, lineage: Lineage) -> str | None:
     return next(
         (split for split, digest in lineage.splits.items() if present.get(split, digest) != digest), None
     )
-
-
-def change_in_cache(cache: Cache, generator: "Generator") -> str | None:
-    """What has changed in `cache` since `generator` was trained from it; None if nothing has."""
-    now, then = cache.header, generator.header
-    if (now.classes, now.predicates) != (then.classes, then.predicates):
-        return "it comes from the cache of another vocabulary"
-    is_same_model = now.fingerprints.get("model") == then.fingerprints.get("model")
-    if is_same_model and now.fingerprints.get("data") != then.fingerprints.get("data"):
-        return "it was trained on other annotations"
-    if now.difference(then) or now.tables != then.tables:
-        return "it comes from the cache of another model"
-    split, counts = replaced_split(cache, generator.lineage or Lineage()), cache.predicate_counts()
-    if split or counts is None or not np.array_equal(counts, generator.counts):
-        return f"split {split or 'train'} was replaced or deleted after it was trained"
-    return None

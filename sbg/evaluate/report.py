@@ -9,7 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from sbg.cache_schema import Cache
-from sbg.corrections import BalancedGenerator, Correction
+from sbg.corrections import Correction
+from sbg.corrections.names import DEFAULT_GENERATOR
 from sbg.evaluate.examples import find_changes
 from sbg.evaluate.figures import Curves, draw_figures
 from sbg.evaluate.grid import (
@@ -47,7 +48,7 @@ def write_report(
         if "@" not in correction.method:
             first_seeds.setdefault(correction.method, (correction, scores))
     # Examples are of the default recipe and of those of `--method`, or else of the last method.
-    shown = [name for name in first_seeds if name.startswith(BalancedGenerator.method)][:1]
+    shown = [name for name in first_seeds if name.startswith(DEFAULT_GENERATOR)][:1]
     shown += [name for name, (correction, _) in first_seeds.items() if is_requested(correction)]
     shown = shown or list(first_seeds)[-1:]
     changes = [

@@ -27,8 +27,8 @@ from sbg.corrections import (
     Uncorrected,
     fitting_splits,
 )
-from sbg.corrections.base import check_name
 from sbg.corrections.lineage import fit_lineage, replaced_split
+from sbg.corrections.names import check_name
 from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.groups import read_groups

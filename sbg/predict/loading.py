@@ -20,7 +20,8 @@ from sbg.project.check import out_of_date, require_current
 from sbg.project.project import Project
 from sbg.project.stages import GENERATOR, MODEL
 from sbg.settings import DetectorSettings, ModelSettings, Settings, Task, load_settings
-from sbg.train_bgan import Generator, file_name, load_generator, load_generators
+from sbg.train_bgan import Generator, load_generator, load_generators
+from sbg.train_bgan.saved import file_name
 
 _STARTER_REMARK = (
     "This is the starter model. It reads only labels and boxes, and has met GQA-200's test images, so do not "

@@ -5,17 +5,12 @@ from typing import Any
 
 from sbg.cache_schema import Cache, Lineage
 from sbg.console import say
-from sbg.corrections import Generator, Recipe
 from sbg.errors import UserError
 from sbg.settings import BganSettings, Settings
-from sbg.train_bgan import (
-    describe_training,
-    file_name,
-    new_generator,
-    requested_recipe,
-    resolve_recipe,
-    train_generator,
-)
+from sbg.train_bgan import Generator, Recipe, train_generator
+from sbg.train_bgan.recipes import resolve_recipe
+from sbg.train_bgan.saved import file_name, requested_recipe
+from sbg.train_bgan.stage import describe_training, new_generator
 
 
 def configured_recipe(section: BganSettings, name: str | None = None) -> Recipe:

@@ -30,7 +30,7 @@ from sbg.project.records import (
     read_detector_lineage,
     read_model_lineage,
 )
-from sbg.train_bgan import file_name, read_generators, training_command
+from sbg.train_bgan.saved import file_name, read_generators, training_command
 from sbg.weight_files import MODEL_KEY, read_metadata
 
 if TYPE_CHECKING:

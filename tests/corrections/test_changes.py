@@ -4,7 +4,8 @@ import pytest
 from sbg.corrections import Reweight, fitting_splits
 from sbg.corrections.changes import ChangedPredicates, best_for_reading, count_changes
 from sbg.pairs import Pairs
-from sbg.train_bgan import load_generator, resolve_recipe, train_generator
+from sbg.train_bgan import load_generator, train_generator
+from sbg.train_bgan.recipes import resolve_recipe
 
 
 def test_the_counts_are_those_of_a_loop(toy_cache, tmp_path):

@@ -1,30 +1,39 @@
+from functools import partial
+
 import pytest
 import torch
 
-from sbg.corrections import BalancedRecipe, PaperRecipe
-from sbg.corrections.replay import ReplayedSteps
-from sbg.corrections.trainer import pool_bytes
-from tests.corrections.test_trainer import batches_of, start
+from sbg.train_bgan import BalancedRecipe, PaperRecipe
+from sbg.train_bgan.batches import pool_bytes, shuffled_rows
+from sbg.train_bgan.cuda_graph import ReplayedSteps
 from tests.gpu.simulated_cuda import CUDA
+from tests.train_bgan.plain_algorithm import training_batches, untrained
 
 BALANCED = BalancedRecipe(width=16, iterations=12)
 
 
 def train(cache, recipe, sizes, wrap=None):
     """The losses on batches of `sizes`: of plain steps, or of replays of what `wrap` makes of a step."""
-    trainer = start(cache, recipe, CUDA)
-    batches = batches_of(trainer, cache)
-    trainer.generator.train()
-    run = ReplayedSteps(wrap(trainer.step), trainer.optimizers) if wrap else trainer.step
+    torch.manual_seed(0)
+    generator = untrained(cache, recipe).to(CUDA).train()
+    bgan, batches = (
+        generator.start_bgan(),
+        training_batches(generator, cache, partial(shuffled_rows, size=32)),
+    )
+    run = bgan.train_one_iteration
+    if wrap:
+        run = ReplayedSteps(wrap(run), [bgan.generator_optimizer, bgan.critic_optimizer])
     losses = []
     for size, batch in zip(sizes, batches, strict=False):
         losses.append(run({name: values[:size] for name, values in batch.items()}).cpu())
-        trainer.update_rates()
+        bgan.update_learning_rates()
     return torch.stack(losses)
 
 
 @pytest.mark.parametrize("sizes", [[30, 20, 30, 32, *[30] * 6, 10, 30], [32] * 10], ids=["mixed", "equal"])
-@pytest.mark.parametrize("recipe", [PaperRecipe(iterations=12), BALANCED], ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize(
+    "recipe", [PaperRecipe(iterations=12, train_encoder=True), BALANCED], ids=lambda recipe: recipe.name
+)
 def test_replayed_steps_train_as_eager_ones(gpu, toy_cache, recipe, sizes, capsys):
     replayed = train(toy_cache, recipe, sizes, lambda step: step)
     assert gpu.replays >= 5

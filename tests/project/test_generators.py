@@ -5,8 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from sbg.corrections import Generator
-from sbg.train_bgan import load_generators
+from sbg.train_bgan import Generator, load_generators
 from tests.documented import ROOT, code_blocks
 
 pytestmark = pytest.mark.usefixtures("in_toy_folder")

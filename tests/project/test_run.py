@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from sbg import Cache, load_settings
-from sbg.corrections import BalancedGenerator
 from sbg.datasets.synthetic import write_scenes
-from sbg.train_bgan import BalancedRecipe, load_generators
+from sbg.train_bgan import BalancedGenerator, BalancedRecipe, load_generators
 from tests.project.album import QUICK, edit_settings, saved_split, write_times
 from tests.toy_outputs import write_toy_cache
 

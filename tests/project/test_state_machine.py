@@ -15,8 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from sbg.cli import main
-from sbg.corrections import BalancedGenerator
-from sbg.train_bgan import BalancedRecipe
+from sbg.train_bgan import BalancedGenerator, BalancedRecipe
 from tests.project.album import QUICK, edit_settings, saved_split
 from tests.toy_outputs import save_npz, toy_image
 

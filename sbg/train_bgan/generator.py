@@ -1,52 +1,24 @@
-"""What the generators of both recipes share: their settings, how they are applied, and their files."""
+"""What the generators of both recipes share: how they are applied, and their files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from sbg.cache_schema import Header
 from sbg.cache_schema.header import FITTED_SPLITS
-from sbg.cache_schema.part import Array
 from sbg.corrections.base import Correction
 from sbg.corrections.changes import ChangedPredicates
 from sbg.corrections.splits import Split
 from sbg.errors import UserError
 from sbg.pairs import Layout, Pairs
-
-Batch = dict[str, Tensor]
-"""Named tensors with one row for each pair."""
+from sbg.train_bgan.bgan import Batch
+from sbg.train_bgan.recipes import Recipe
 
 PAIRS_PER_CHUNK = 4096
-
-
-class Recipe(BaseModel):
-    """What Algorithm 1 of the paper needs, at the paper's values. docs/method.md describes every setting."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    name: str
-    iterations: PositiveInt = 4000
-    alpha: NonNegativeFloat = 0.075
-    margin: PositiveFloat = 1e-4
-    generator_rate: PositiveFloat = 1e-4
-    generator_steps: PositiveInt = 1
-    critic: bool = True
-    critic_rate: PositiveFloat = 5e-4
-    critic_steps: PositiveInt = 5
-    critic_layers: PositiveInt = 3
-    critic_clip: PositiveFloat = 0.01
-    conditional_critic: bool = False
-    region: Literal["union", "image", "none"] = "union"
-
-    def sized_for(self, rows: int) -> Self:
-        """For a train split of `rows` relations."""
-        return self
 
 
 class Generator(Correction, nn.Module, ABC):
@@ -62,7 +34,7 @@ class Generator(Correction, nn.Module, ABC):
     kinds: ClassVar[dict[str, type["Generator"]]] = {}
     """The class of each recipe, by the recipe's name."""
     stored_names: ClassVar[dict[str, str]] = {}
-    """The attributes that files know by another name."""
+    """The beginnings of state dict keys that files know by another name."""
     earlier_settings: ClassVar[dict[str, Any]] = {}
     """What a file that lacks a setting was trained with, where that is not today's default."""
 
@@ -109,7 +81,7 @@ class Generator(Correction, nn.Module, ABC):
 
     @abstractmethod
     def encode(self, pairs: Pairs) -> Batch:
-        """The networks' inputs, as far as training does not change them."""
+        """Gather the networks' inputs from `pairs`."""
 
     @abstractmethod
     def predict(self, inputs: Batch) -> Batch:
@@ -118,26 +90,6 @@ class Generator(Correction, nn.Module, ABC):
     @abstractmethod
     def correct(self, prediction: Batch) -> Tensor:
         """(pairs, columns) scores for one unit of probability."""
-
-    @abstractmethod
-    def examples(self, pairs: Pairs, labels: Tensor, relation_counts: Tensor) -> Batch:
-        """`encode`, and what the losses need. `labels` index `columns`; the counts are by image."""
-
-    @abstractmethod
-    def batch_indices(
-        self, examples: Batch, image_sizes: Array, share: float, rng: np.random.Generator
-    ) -> Iterable[Array]:
-        """The batches to take from `examples`, which come from a `share` of the images."""
-
-    @abstractmethod
-    def losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The predicted and constructed biases as the critic sees them, and the supervised loss."""
-
-    def adapt(self, examples: Batch) -> None:
-        """Take any statistics of the inputs from some `examples`, before training starts."""
-
-    def make_optimizer(self, rate: float) -> torch.optim.Optimizer:
-        return rmsprop([parameter for parameter in self.parameters() if parameter.requires_grad], rate)
 
     def column_indices(self) -> Tensor:
         """(P + 1,) the index of the background and of each predicate in `columns`; -1 if it has none."""
@@ -254,10 +206,13 @@ class Generator(Correction, nn.Module, ABC):
         return pairs.layout
 
     def _stored_keys(self) -> dict[str, str]:
-        parts = {key: key.partition(".") for key in self.state_dict()}
-        return {
-            key: self.stored_names.get(head, head) + dot + tail for key, (head, dot, tail) in parts.items()
-        }
+        """The name in the file of each key of the state dict."""
+        stored = {key: key for key in self.state_dict()}
+        for prefix, stored_prefix in self.stored_names.items():
+            stored |= {
+                key: stored_prefix + key.removeprefix(prefix) for key in stored if key.startswith(prefix)
+            }
+        return stored
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         state = self.state_dict()
@@ -279,8 +234,3 @@ class Generator(Correction, nn.Module, ABC):
         generator.changes = [ChangedPredicates(**each) for each in fields.get("changes", ())]
         generator.is_fitted = True
         return generator.requires_grad_(False)
-
-
-def rmsprop(parameters: Iterable[nn.Parameter], rate: float) -> torch.optim.Optimizer:
-    """The paper's optimiser."""
-    return torch.optim.RMSprop(parameters, rate, foreach=True)

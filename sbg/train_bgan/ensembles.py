@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sbg.corrections.balanced.geometry import GEOMETRY_WIDTH
-from sbg.corrections.balanced.recipe import BalancedRecipe
+from sbg.train_bgan.geometry import GEOMETRY_WIDTH
+from sbg.train_bgan.recipes import BalancedRecipe
 
 _EMBEDDING_WIDTH = 64
 _WORD_SCALE = 2.0
@@ -62,11 +62,11 @@ class Ensembles(nn.Module):
             inputs += map(torch.index_select, self._label_vectors(), (1, 1), labels.unbind(dim=1))
             inputs.append(functional.gelu(self.geometry(geometry)))
         if features is not None:
-            seen = functional.gelu(self.features(self._drop(features, self.dropout)))
+            seen = functional.gelu(self.features(functional.dropout(features, self.dropout, self.training)))
             inputs.append(functional.pad(seen, (0, 0, 0, 0, (self.count - 1) * self.members, 0)))
-        hidden = self._drop(torch.cat(inputs, dim=2), self.dropout * 2 / 3)
+        hidden = functional.dropout(torch.cat(inputs, dim=2), self.dropout * 2 / 3, self.training)
         for layer in self.hidden:
-            hidden = self._drop(functional.gelu(layer(hidden)), self.dropout)
+            hidden = functional.dropout(functional.gelu(layer(hidden)), self.dropout, self.training)
         outputs = torch.baddbmm(self.output.bias, hidden, self._output_weight())
         outputs = outputs.unflatten(0, (self.count, self.members))
         return outputs[..., :-1], outputs[..., -1].clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT)
@@ -79,9 +79,6 @@ class Ensembles(nn.Module):
 
     def _output_weight(self) -> Tensor:
         return self.output.weight + self.word_weight @ self.words if self.is_shared else self.output.weight
-
-    def _drop(self, values: Tensor, rate: float) -> Tensor:
-        return functional.dropout(values, rate, self.training)
 
 
 class ParallelLinear(nn.Module):

@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbg.corrections.paper import global_bias
-from sbg.corrections.trainer import true_bias
+from sbg.train_bgan.bgan import global_bias, true_bias
 
 
 @given(

@@ -6,13 +6,19 @@ import pytest
 import torch
 
 from sbg import Cache, UserError, load_generator, train_classifier_correction
-from sbg.corrections import BalancedGenerator
-from sbg.corrections.balanced.ensembles import shared_words
 from sbg.evaluate import Reweight, Uncorrected, score_parts
 from sbg.pairs import Pairs
-from sbg.train_bgan import BalancedRecipe, PaperRecipe, load_generators, train_bgan, train_generator
-from tests.corrections.plain_algorithm import untrained
+from sbg.train_bgan import (
+    BalancedGenerator,
+    BalancedRecipe,
+    PaperRecipe,
+    load_generators,
+    train_bgan,
+    train_generator,
+)
+from sbg.train_bgan.ensembles import shared_words
 from tests.toy_outputs import FREQUENCIES, PREDICATES, toy_image, write_toy_cache
+from tests.train_bgan.plain_algorithm import untrained
 
 SMALL = BalancedRecipe(iterations=80, width=32, generator_rate=1e-2)
 BOTH = pytest.mark.parametrize("recipe", [SMALL, PaperRecipe(iterations=20)], ids=lambda recipe: recipe.name)

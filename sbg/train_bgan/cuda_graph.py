@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sbg.console import note
-from sbg.corrections.generator import Batch
+from sbg.train_bgan.bgan import Batch
 
 _WARM_UP_STEPS = 3
 # The second has another batch and rate than the capture saw.

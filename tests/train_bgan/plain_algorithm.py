@@ -1,18 +1,32 @@
 """Algorithm 1 as the paper prints it: real convolutions, and each value computed wherever it is named."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from sbg import fitting_splits
-from sbg.train_bgan import new_generator
+from sbg.train_bgan.batches import TrainingPools, mixed_rows
+from sbg.train_bgan.stage import new_generator
 
 
 def untrained(cache, recipe):
     generator = new_generator(recipe, 0)
     return generator.initialise(cache.header, generator.read_tables(fitting_splits(cache)[0]))
+
+
+def training_batches(generator, cache, draw):
+    """Batches with the union features as they are stored, on the generator's device."""
+    device, features = generator.counts.device, generator.feature_arrays
+    train = replace(fitting_splits(cache)[0], features=features, device=device)
+    return TrainingPools(generator, train, generator.encode).batches(draw)
+
+
+def default_batches(generator, cache):
+    return training_batches(generator, cache, partial(mixed_rows, foreground_share=0.25, iterations=4000))
 
 
 def as_convolutions(stack):
@@ -30,22 +44,22 @@ def as_convolutions(stack):
 
 
 class PlainAlgorithm:
-    """Starts from the weights of a `Trainer` of recipe `paper`."""
+    """Recipe `paper` at its default settings. It starts from the weights of a generator and a critic."""
 
-    def __init__(self, trainer):
-        self.feature_map = copy.deepcopy(trainer.generator.feature_map)
-        self.global_bias = trainer.generator.global_bias
-        self.generator = as_convolutions(trainer.generator.stack)
-        self.critic = as_convolutions(trainer.critic)
+    def __init__(self, generator, critic):
+        self.feature_map = copy.deepcopy(generator.feature_map)
+        self.global_bias = generator.network.global_bias
+        self.generator = as_convolutions(generator.network.stack)
+        self.critic = as_convolutions(critic.stack)
         self.generator_optimizer = torch.optim.RMSprop(self.generator.parameters(), 1e-4)
         self.critic_optimizer = torch.optim.RMSprop(self.critic.parameters(), 5e-4)
         self.schedules = [
-            torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, trainer.recipe.iterations, rate / 10)
+            torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, generator.recipe.iterations, rate / 10)
             for optimizer, rate in [(self.generator_optimizer, 1e-4), (self.critic_optimizer, 5e-4)]
         ]
 
     def predict(self, logits, prior):
-        return self.generator((logits + prior)[:, :, None])[:, :, 0]
+        return self.generator((logits + prior)[:, :, None])[:, :, 0] + self.global_bias
 
     def verdict(self, bias):
         return self.critic(bias[:, :, None]).mean()
@@ -62,7 +76,7 @@ class PlainAlgorithm:
             (self.verdict(self.predict(logits, prior).detach()) - self.verdict(constructed)).backward()
             self.critic_optimizer.step()
             for parameter in self.critic.parameters():
-                parameter.data.clamp_(-0.01, 0.01)
+                parameter.data.clamp_(-0.015, 0.015)
         self.generator_optimizer.zero_grad()
         bias = self.predict(logits, prior)
         (0.075 * functional.cross_entropy(logits + bias, labels) - self.verdict(bias)).backward()

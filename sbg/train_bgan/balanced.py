@@ -1,0 +1,304 @@
+"""Recipe `balanced`, our default: Algorithm 1 with a generator that aims at the best A@K.
+
+Read this file from top to bottom beside docs/method.md. The symbols of that page have these names here:
+
+    p   logits             (rows, P)  the frozen model's probabilities of the P predicates, as logs
+    π   log_frequencies    (P,)       each predicate's share of the training relations, as logs
+    q   ensembles                     small networks that predict the predicate without seeing p
+    u   image_weights      (rows,)    what a hit in the pair's image adds to R; its mean is 1
+    t   stacking_weights   (sources,) how much p, π and each q count in the corrected probabilities
+    λ   strength                      the weight of mR beside R
+
+A@K is the mean of R and mR. So the best ranking is by a triplet's probability times what a hit adds to both:
+
+    probability = softmax((1 + t₀) · log p + t₁ · log π + t₂ · log q_layout + t₃ · log q_feature)
+    score       = probability · (u + λ / (P · π))
+
+With t = 0 and u = 1 this is the baseline `reweight`, where training starts.
+"""
+
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sbg.corrections.baselines import Reweight, Uncorrected, balancing_weights
+from sbg.corrections.names import DEFAULT_GENERATOR
+from sbg.corrections.splits import Split
+from sbg.errors import NO_LOGITS, CannotFitError
+from sbg.metrics.intervals import paired_difference
+from sbg.pairs import Pairs
+from sbg.train_bgan.ablations import new_bgan
+from sbg.train_bgan.batches import TrainingPools, read_pool, shuffled_rows
+from sbg.train_bgan.bgan import Batch, Bgan, Prediction, true_bias
+from sbg.train_bgan.ensembles import Ensembles
+from sbg.train_bgan.generator import Generator
+from sbg.train_bgan.geometry import CROWD_COLUMNS, GEOMETRY_WIDTH, pair_geometry
+from sbg.train_bgan.recipes import USUAL_ITERATIONS, BalancedRecipe
+from sbg.train_bgan.training import run_iterations
+
+_EMBEDDED_CLASSES = 1024
+# Where a model has ruled a predicate out, its exact log-probability says nothing more.
+_LOWEST_LOG_PROBABILITY = -30.0
+_IMAGE_LOSS_WEIGHT = 0.2
+_STACKING_PRIOR_ROWS = 5.0
+_VALIDATION_BYTES = 128 << 20
+
+
+class BalancedGenerator(Generator):
+    """Scores a pair by the formula above.
+
+    Attributes:
+        rarities: (P,) 1 / (P · π), which is what a hit on each predicate adds to mR.
+        class_rows: (C + 1,) each class's row of the label embeddings; rare classes share row 0.
+        uses_image_weights: 1 if the predicted u is used, and 0 if all images count alike.
+    """
+
+    method = DEFAULT_GENERATOR
+    recipe: BalancedRecipe = BalancedRecipe()
+    stored_names: ClassVar = {
+        "ensembles": "committees",
+        "stacking_weights": "trust",
+        "mean_image_weight": "mean_worth",
+        "uses_image_weights": "worth_trust",
+    }
+    earlier_settings: ClassVar = {"layers": 2, "shared_weights": False}
+    class_rows: Tensor
+    log_frequencies: Tensor
+    rarities: Tensor
+
+    # The score.
+
+    def correct(self, prediction: Batch) -> Tensor:
+        """The probability times u + λ / (P · π)."""
+        return prediction["probabilities"] * (prediction["image_weights"] + self.strength * self.rarities)
+
+    def predict(self, inputs: Batch) -> Batch:
+        """The stacked probabilities, and u."""
+        sources, image_weights = self._sources(inputs)
+        stacked = (inputs["logits"] + torch.tensordot(self.stacking_weights, sources, 1)).softmax(dim=1)
+        return {"probabilities": stacked, "image_weights": image_weights[:, None] ** self.uses_image_weights}
+
+    def _sources(self, inputs: Batch) -> tuple[Tensor, Tensor]:
+        """Returns (sources, rows, P) log p, log π and each log q, in the order of t; and (rows,) u.
+
+        A q is the geometric mean of an ensemble's networks. It is not normalised, since a softmax follows.
+        """
+        (outputs, log_weights), logits = self.ensembles(*self._standardised(inputs)), inputs["logits"]
+        ensembles = outputs.mean(dim=1) + self.log_frequencies
+        sources = torch.stack([logits, self.log_frequencies.expand_as(logits), *ensembles])
+        return sources, log_weights.mean(dim=(0, 1)).exp()
+
+    # The fit, in three steps.
+
+    def fit(self, train: Split, val: Split | None) -> None:
+        train, val = self._prepare(train, val)
+        coverage = val and val.coverage  # Refuses an unfinished split before the long work.
+        self._train_networks(train)
+        if val is None:
+            self.uses_image_weights.fill_(self.recipe.image_weights)
+            return
+        held_out = read_pool(self, val, val.parts(), self.encode, _VALIDATION_BYTES)
+        if held_out is None:
+            self.remarks.append(
+                "No held-out pair has a predicate to check it on, so it stays at its starting point, "
+                "`reweight`."
+            )
+            return
+        self.fit_stacking_weights(held_out.examples)
+        self.uses_image_weights.fill_(self.recipe.image_weights and coverage != "annotated")
+        # Sampled detections have no metric. There, the stacking weights are the only guard.
+        if self.header.task != "sgdet" or coverage in ("all", "best"):
+            self._fall_back_if_worse(val)
+
+    def _train_networks(self, train: Split) -> None:
+        """Step 1: train the ensembles by Algorithm 1, on the foreground pairs of `train`."""
+        pools = TrainingPools(self, train, self.encode)
+        self.measure_inputs(pools.pool.examples)
+        size = self.recipe.batch_size(int(self.counts.sum()))
+        run_iterations(self, self.start_bgan, pools.batches(partial(shuffled_rows, size=size)))
+
+    def start_bgan(self) -> Bgan:
+        """Algorithm 1 with the paper's critic, this recipe's forward pass, and AdamW for the ensembles."""
+        # A longer run has less weight decay, so that it forgets as much in each pass as the usual run.
+        decay = self.recipe.weight_decay * min(1, USUAL_ITERATIONS / self.recipe.iterations)
+        optimizer = torch.optim.AdamW(
+            self.parameters(), self.recipe.generator_rate, weight_decay=decay, fused=True
+        )
+        return new_bgan(self._forward_pass, optimizer, len(self.columns), self.recipe)
+
+    def _forward_pass(self, batch: Batch) -> Prediction:
+        """b_pre, b_tru and the supervised loss, which takes the place of the cross-entropy in Equation 5."""
+        outputs, log_weights = self.ensembles(*self._standardised(batch))
+        log_q = (outputs + self.log_frequencies).log_softmax(dim=3)
+        # Each network has its own cross-entropy. It leaves out p, which is too good on the training images.
+        labels = batch["labels"].expand(*log_q.shape[:3])
+        cross_entropies = -log_q.gather(3, labels[..., None]).squeeze(3)
+        # The networks learn u, which is proportional to 1 / relations, by a Poisson loss.
+        image_weights = 1 / batch["relation_counts"]
+        poisson_losses = log_weights.exp() - log_weights * image_weights / self.mean_image_weight
+        loss = (cross_entropies + _IMAGE_LOSS_WEIGHT * poisson_losses).mean()
+        if "logits" not in batch:  # Annotations alone give no correction set, and so there is no critic.
+            return Prediction(loss.new_empty(0), loss.new_empty(0), loss)
+        # The log of the weights of `reweight` takes the place of φ(f_uni) + b_glo. b_pre goes half-way to q.
+        log_p = batch["logits"]
+        prior = self.rarities.log1p().expand_as(log_p)
+        predicted_bias = (log_q.mean(dim=(0, 1)) - log_p) / 2 + prior
+        constructed_bias = true_bias(log_p, prior, batch["labels"], self.recipe.margin)
+        return Prediction(_centred(predicted_bias), _centred(constructed_bias), loss)
+
+    def fit_stacking_weights(self, held_out: Batch) -> None:
+        """Step 2: fit t on held-out pairs, by the cross-entropy with the class weights of `reweight`.
+
+        A likelihood is steady on a small split, where a search on A@K is not.
+        """
+        sources, class_weights = self._sources(held_out)[0], 1 + self.rarities
+        start = held_out["logits"] + class_weights.log()
+        weights = torch.zeros_like(self.stacking_weights, requires_grad=True)
+        solver = torch.optim.LBFGS([weights], max_iter=50, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            solver.zero_grad()
+            stacked = start + torch.tensordot(weights, sources, 1)
+            value = functional.cross_entropy(stacked, held_out["labels"], class_weights)
+            value = value + _STACKING_PRIOR_ROWS / len(start) * weights.square().sum()
+            value.backward()
+            return value.detach()
+
+        solver.step(loss)
+        self.stacking_weights.copy_(weights.detach())
+
+    def _fall_back_if_worse(self, val: Split) -> None:
+        """Step 3: become the better of `reweight` and `none` if training lowered A on `val`.
+
+        A model that was debiased in training may be better left alone than reweighted.
+        """
+        trained, *starts = val.evaluate([self, Reweight(self.header, self.counts), Uncorrected()])
+        start = max(starts, key=lambda scores: scores.headline)
+        gain = paired_difference([trained], [start])
+        change = "moved {} by {:+.2f} ({:+.2f} to {:+.2f})".format(trained.family.headline_name, *gain)
+        verdict = " from"
+        # A loss within one standard error, a quarter of the interval, shows nothing.
+        if gain.value < -(gain.high - gain.low) / 4:
+            self.stacking_weights.zero_()
+            self.uses_image_weights.zero_()
+            self.strength = float(start is starts[0])
+            verdict = ". That is harm, so it was put back to"
+        self.remarks.append(
+            f"On validation, training {change}{verdict} its starting point, `{start.method}`."
+        )
+
+    @property
+    def upper_bounds(self) -> Tensor | None:  # type: ignore[override]
+        """Known only at the starting point."""
+        is_trained = self.stacking_weights.any() or self.uses_image_weights
+        return None if is_trained else balancing_weights(self.counts, self.strength)
+
+    # The networks and their inputs.
+
+    def _prepare(self, train: Split, val: Split | None) -> tuple[Split, Split | None]:
+        """Make the untrained networks that the cache allows, and return the splits to fit them on."""
+        tables = self.read_tables(train)
+        if not train.has_logits:
+            self.recipe = self.recipe.model_copy(update={"critic": False, "region": "none"})
+            train, val = replace(train, features=frozenset()), val and replace(val, features=frozenset())
+        self.initialise(train.header, tables).to(train.device)
+        if not train.has_logits:
+            self.remarks[:] = [
+                "It was trained on the annotations' labels and boxes alone, and without a critic, which "
+                "needs the model's logits on train."
+            ]
+        if val is None and train.has_logits:
+            train, val = train.hold_out()
+            self.remarks.append(
+                "It had no validation split, so a tenth of the training images stood in; a model that was "
+                "trained on those gets more weight than it deserves."
+            )
+        elif val is None:  # Held-out annotations would have no logits to stack on.
+            self.remarks.append(
+                "It had no validation split, so nothing was stacked, tuned or checked: it is `reweight` with "
+                "the image weights that it learned from the training annotations. Import a val split for "
+                "more."
+            )
+        return train, val
+
+    def read_tables(self, train: Split) -> dict[str, Tensor]:
+        tables, recipe = super().read_tables(train), self.recipe
+        # The defaults give way to what annotations allow, but what was asked for must not.
+        needs = {
+            "critic": recipe.critic,
+            "conditional_critic": recipe.conditional_critic,
+            "region": recipe.region != "none" and train.header.feature_width,
+        }
+        for name in sorted(recipe.model_fields_set):
+            if needs.get(name) and not train.has_logits:
+                raise CannotFitError(
+                    f"{name}={getattr(recipe, name)} needs the model's outputs, but {NO_LOGITS}"
+                )
+        if self.recipe.layout:
+            classes = train.tables("seen_triplets")["seen_triplets"][:, :2].flatten()
+            uses = torch.bincount(classes, minlength=len(train.header.classes))
+            commonest = (-uses).argsort(stable=True)[: min(_EMBEDDED_CLASSES, int(uses.count_nonzero()))]
+            tables["class_rows"] = (uses * 0).index_copy(0, commonest, torch.arange(len(commonest)) + 1)
+        return tables
+
+    def build(self) -> None:
+        recipe, is_known = self.recipe, self.counts > 0
+        classes = int(self.class_rows.max()) + 1 if recipe.layout else 0
+        feature_width = 0 if recipe.region == "none" else self.header.feature_width
+        if not classes and not feature_width:
+            raise CannotFitError("it would read neither union features nor labels and boxes")
+        names = list(compress(self.header.predicates[1:], is_known))
+        self.ensembles = Ensembles(recipe, classes, feature_width, names)
+        frequencies = self.counts[is_known] / self.counts.sum()
+        self.register_buffer("log_frequencies", frequencies.log(), persistent=False)
+        self.register_buffer("rarities", balancing_weights(self.counts)[is_known] - 1, persistent=False)
+        self.geometry_moments = nn.Buffer(torch.ones(2, GEOMETRY_WIDTH))
+        self.feature_moments = nn.Buffer(torch.ones(2, feature_width))
+        self.mean_image_weight = nn.Buffer(torch.ones(()))
+        self.stacking_weights = nn.Buffer(torch.zeros(2 + self.ensembles.count))
+        self.uses_image_weights = nn.Buffer(torch.zeros(()))
+
+    def encode(self, pairs: Pairs) -> Batch:
+        inputs = {}
+        if pairs.has_logits:
+            inputs["logits"] = self._logits(pairs).log_softmax(dim=1).clamp(min=_LOWEST_LOG_PROBABILITY)
+        if self.recipe.layout:
+            layout = self._layout(pairs)
+            inputs["classes"] = self.class_rows[layout.labels[layout.pair_indices]]
+            inputs["geometry"] = pair_geometry(layout)
+        if self.recipe.region != "none":
+            inputs["features"] = self._features(pairs)
+        return inputs
+
+    def measure_inputs(self, examples: Batch) -> None:
+        """Take the means and scales of the inputs from some training `examples`."""
+        self.mean_image_weight.copy_((1 / examples["relation_counts"]).mean())
+        if "geometry" in examples:
+            spread, mean = torch.std_mean(examples["geometry"], dim=0, correction=0)
+            if "logits" not in examples and self.header.task == "sgdet":
+                # Counts of annotated boxes say nothing about counts of detections, so they are not read.
+                spread[-CROWD_COLUMNS:] = torch.inf
+            self.geometry_moments.copy_(torch.stack([mean, spread.clamp(min=0.05)]))
+        if "features" in examples:
+            spread, mean = torch.std_mean(examples["features"].float(), dim=0, correction=0)
+            # Divide by the square root of the standard deviation: partial whitening.
+            scale = (spread.clamp(min=0.01 * spread.mean()) * spread.mean()).sqrt().clamp(min=1e-12)
+            self.feature_moments.copy_(torch.stack([mean, scale]))
+
+    def _standardised(self, inputs: Batch) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The labels, geometry and features that the ensembles read."""
+        geometry, features = (
+            (inputs[name].float() - moments[0]) / moments[1] if name in inputs else None
+            for name, moments in (("geometry", self.geometry_moments), ("features", self.feature_moments))
+        )
+        return inputs.get("classes"), geometry, features
+
+
+def _centred(biases: Tensor) -> Tensor:
+    """A constant added to a whole row changes no probability, so the critic is not shown it."""
+    return biases - biases.mean(dim=1, keepdim=True)

@@ -1,0 +1,119 @@
+"""Recipe `paper`: the networks of `bgan.py`, fitted on a cache and applied to its pairs."""
+
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from sbg.corrections.splits import Split
+from sbg.errors import NO_LOGITS, CannotFitError, UserError
+from sbg.pairs import Pairs
+from sbg.train_bgan import bgan
+from sbg.train_bgan.ablations import new_bgan, new_bias_generator
+from sbg.train_bgan.batches import TrainingPools, mixed_rows, whole_images
+from sbg.train_bgan.bgan import Batch
+from sbg.train_bgan.generator import Generator
+from sbg.train_bgan.recipes import PaperRecipe
+from sbg.train_bgan.training import run_iterations
+
+
+class PaperGenerator(Generator):
+    """Scores a pair by softmax(z + strength · b_pre).
+
+    Attributes:
+        feature_map, network: φ and G. There is no φ if the recipe reads no feature.
+    """
+
+    method = "sbg-paper"
+    recipe: PaperRecipe = PaperRecipe()
+    stored_names: ClassVar = {"network.": ""}
+    earlier_settings: ClassVar = {"start": "zero"}
+    frequency_keys: Tensor
+    frequency_rows: Tensor
+    frequency_default: Tensor
+
+    def build(self) -> None:
+        recipe, self.feature_map = self.recipe, None
+        if recipe.region != "none":
+            self.feature_map = bgan.FeatureMap(
+                self.header.feature_width, len(self.columns), recipe.encoder_layers
+            )
+            self.feature_map.requires_grad_(recipe.train_encoder)
+        global_bias = bgan.global_bias(self.counts)[self.columns + (not self.header.has_background)]
+        self.network = new_bias_generator(global_bias, recipe)
+
+    def fit(self, train: Split, val: Split | None) -> None:
+        self.initialise(train.header, self.read_tables(train)).to(train.device).train()
+        pools, share = TrainingPools(self, train, self.training_inputs), self.recipe.foreground_share
+        if isinstance(share, float):
+            batches = pools.batches(
+                partial(mixed_rows, foreground_share=share, iterations=self.recipe.iterations)
+            )
+        else:
+            batches = pools.batches(whole_images)
+        run_iterations(self, self.start_bgan, batches)
+
+    def start_bgan(self) -> bgan.Bgan:
+        """Algorithm 1 for this generator, with a new critic."""
+
+        def forward_pass(batch: Batch) -> bgan.Prediction:
+            batch = self._with_mapped_features(batch) if self.recipe.train_encoder else batch
+            return bgan.forward_pass(self.network, batch, self.recipe.margin)
+
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.RMSprop(trained, self.recipe.generator_rate, foreach=True)
+        return new_bgan(forward_pass, optimizer, len(self.columns), self.recipe)
+
+    def encode(self, pairs: Pairs) -> Batch:
+        inputs = {"logits": self._logits(pairs)}
+        if self.recipe.before_frequency:
+            inputs["frequency"] = self._frequency_term(pairs)
+            inputs["logits"] = inputs["logits"] - inputs["frequency"]
+        if self.feature_map is not None:
+            inputs["features"] = self._features(pairs)
+        return inputs
+
+    def training_inputs(self, pairs: Pairs) -> Batch:
+        """What a pool holds of `pairs`. While φ is fixed, it holds φ(f_uni) in place of f_uni."""
+        inputs = self.encode(pairs)
+        return inputs if self.recipe.train_encoder else self._with_mapped_features(inputs)
+
+    def predict(self, inputs: Batch) -> Batch:
+        bias = self.network(inputs["logits"], self._with_mapped_features(inputs)["mapped_features"])
+        return {"logits": inputs["logits"] + inputs.get("frequency", 0), "bias": bias}
+
+    def correct(self, prediction: Batch) -> Tensor:
+        return bgan.corrected_logits(prediction["logits"], self.strength * prediction["bias"]).softmax(dim=1)
+
+    def read_tables(self, train: Split) -> dict[str, Tensor]:
+        if not train.has_logits:
+            raise CannotFitError(f"recipe paper learns from logits, but {NO_LOGITS}; use recipe balanced")
+        frequencies = train.tables("frequency_table") if self.recipe.before_frequency else {}
+        if self.recipe.before_frequency and not frequencies:
+            raise CannotFitError("the model has no frequency term to correct before")
+        return super().read_tables(train) | frequencies
+
+    @property
+    def moves_background(self) -> bool:  # type: ignore[override]
+        return self.header.has_background and self.header.score_kind == "softmax"
+
+    def _with_mapped_features(self, inputs: Batch) -> Batch:
+        """`inputs` with φ(f_uni) in place of f_uni. Without a feature, φ(f_uni) is 0."""
+        others, logits = {name: inputs[name] for name in inputs if name != "features"}, inputs["logits"]
+        if self.feature_map is None:
+            return others | {"mapped_features": torch.zeros_like(logits)}
+        return others | {"mapped_features": self.feature_map(inputs["features"].to(logits.dtype))}
+
+    def _frequency_term(self, pairs: Pairs) -> Tensor:
+        """(pairs, columns) what the model's frequency table added to the logits."""
+        layout = self._layout(pairs)
+        if layout.context_labels is None:
+            raise UserError("this generator needs the labels that index the model's frequency table")
+        strides = layout.pair_indices.new_tensor([len(self.header.classes), 1])
+        keys, order = (self.frequency_keys * strides).sum(dim=1).sort()
+        wanted = (layout.context_labels[layout.pair_indices] * strides).sum(dim=1)
+        found = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+        is_listed = (keys[found] == wanted)[:, None]
+        terms = torch.where(is_listed, self.frequency_rows[order[found]], self.frequency_default)
+        return terms[:, self.columns]

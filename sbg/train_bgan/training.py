@@ -1,0 +1,40 @@
+"""The loop around Algorithm 1: seeding, the progress bar, the training curve and the CUDA graph."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from sbg.console import progress
+from sbg.corrections.base import seeded
+from sbg.errors import UserError
+from sbg.train_bgan.bgan import Batch, Bgan
+from sbg.train_bgan.cuda_graph import ReplayedSteps
+from sbg.train_bgan.generator import Generator
+
+_HISTORY_POINTS = 80
+
+
+def run_iterations(generator: Generator, start_bgan: Callable[[], Bgan], batches: Iterator[Batch]) -> None:
+    """Train `generator` on one of `batches` in each of its recipe's iterations, and then freeze it."""
+    iterations, device = generator.recipe.iterations, generator.counts.device
+    interval = math.ceil(iterations / _HISTORY_POINTS)
+    # The generator's weights were drawn with its own seed, and the critic's must differ from them.
+    with seeded(generator.seed + 1, device):
+        bgan = start_bgan()
+        step: Callable[[Batch], torch.Tensor] = bgan.train_one_iteration
+        if device.type == "cuda":
+            step = ReplayedSteps(step, [bgan.generator_optimizer, bgan.critic_optimizer])
+        totals, steps = torch.zeros(2, device=device), 0
+        generator.train()
+        for iteration in progress(range(1, iterations + 1), f"Training {generator.method}"):
+            totals += step(next(batches))
+            bgan.update_learning_rates()
+            steps += 1
+            if steps == interval or iteration == iterations:
+                if not totals.isfinite().all():
+                    raise UserError(f"the loss is not finite by iteration {iteration}; lower the rates")
+                critic_loss, supervised_loss = (totals / steps).tolist()
+                generator.log(iteration, critic_loss=critic_loss, supervised_loss=supervised_loss)
+                totals, steps = torch.zeros_like(totals), 0
+    generator.eval().requires_grad_(False).zero_grad()
