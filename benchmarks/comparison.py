@@ -115,7 +115,8 @@ class Benchmark:
         for kind in (LogitAdjust, Dlfe, Reweight, Inf):
             cache = self.folder / "base-cache.zarr"
             self.step(
-                f"base.fit-{kind.method}", lambda kind=kind, cache=cache: kind().fit(*fitting_splits(cache))
+                f"base.fit-{kind.method}",
+                lambda kind=kind, cache=cache: kind().fit_on(*fitting_splits(cache)),
             )
 
     def seconds(self, step):

@@ -4,18 +4,27 @@ python -m benchmarks.generators CACHE
 """
 
 import time
-from types import SimpleNamespace
 
 import click
 import numpy as np
 import torch
 
-from sbg import Cache
+from sbg import Cache, Correction
 from sbg.evaluate import Uncorrected, score_parts
 from sbg.pairs import Pairs
 from sbg.train_bgan import load_generators
 
 CPU = torch.device("cpu")
+
+
+class MeanBias(Correction):
+    method = "mean bias"
+
+    def __init__(self, bias):
+        self.bias = bias
+
+    def score(self, pairs):
+        return pairs.activate(pairs.logits + self.bias)
 
 
 def describe_bias(generator, cache, parts):
@@ -24,13 +33,7 @@ def describe_bias(generator, cache, parts):
     biases = torch.cat([generator.predict(each)["bias"] for each in rows])
     mean = torch.zeros(cache.header.logit_width).index_copy(0, generator.columns, biases.mean(dim=0))
     prior, learnt = generator.network.global_bias[1:].numpy(), biases.mean(dim=0)[1:].numpy()
-    fixed = SimpleNamespace(
-        method="mean bias",
-        seed=None,
-        feature_arrays=frozenset(),
-        score=lambda pairs: pairs.activate(pairs.logits + mean),
-    )
-    corrections = [Uncorrected(), fixed, generator]
+    corrections = [Uncorrected(), MeanBias(mean), generator]
     scores = score_parts(cache.header, parts, corrections, quick=True, device=CPU)
     headlines = ", ".join(f"{each.method} {each.headline:.1f}" for each in scores)
     slope, correlation = np.polyfit(prior, learnt, 1)[0], np.corrcoef(prior, learnt)[0, 1]

@@ -42,7 +42,7 @@ class _Examples(Split):
     def lineage(self) -> None:
         return None
 
-    def _read(self, order: Iterable[int] | None) -> Iterator[Part]:
+    def _read(self, order: Iterable[int] | None, features: frozenset[str] | None) -> Iterator[Part]:
         return iter([self.part])
 
 
@@ -95,7 +95,7 @@ def train_classifier_correction(
     if not train.pair_labels.any():
         raise UserError("every label is the background; give examples of the classes too")
     held_out = None if val is None else _Examples("val", header, part=val)
-    return new_generator(recipe, seed).fit(_Examples("train", header, part=train), held_out)
+    return new_generator(recipe, seed).fit_on(_Examples("train", header, part=train), held_out)
 
 
 def _as_part(logits: Any, features: Any, labels: Any, has_background: bool, rng: np.random.Generator) -> Part:

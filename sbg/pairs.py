@@ -1,8 +1,9 @@
-"""What a correction sees, and what it returns."""
+"""What a correction sees."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,12 +12,6 @@ from torch import Tensor
 from sbg.cache_schema import Header, Part
 from sbg.cache_schema.header import ScoreKind
 from sbg.errors import NO_LOGITS, CannotFitError
-
-_FEATURE_FIELDS = {
-    "union_features": "features",
-    "image_features": "image_features",
-    "object_features": "object_features",
-}
 
 
 @dataclass(frozen=True)
@@ -41,43 +36,33 @@ class Layout:
         return replace(self, **{name: each.clone() for name, each in vars(self).items() if each is not None})
 
 
-class _Logits:
-    """The field `Pairs.logits`. Reading it where it holds None is refused with the reason."""
-
-    def __set__(self, pairs: "Pairs", logits: Tensor | None) -> None:
-        vars(pairs)["logits"] = logits
-
-    def __get__(self, pairs: "Pairs | None", owner: type) -> Tensor:
-        if pairs is None or "logits" not in vars(pairs):
-            raise AttributeError("logits")  # The field has no default, and a copy clones it on first use.
-        if not pairs.has_logits:
-            raise CannotFitError(f"it reads the logits or probabilities of train, but {NO_LOGITS}")
-        return vars(pairs)["logits"]
-
-
-@dataclass(frozen=True, eq=False)
 class Pairs:
     """The pairs of some whole images, without any ground truth.
 
     Features are float16, as in the cache, and None unless the correction's `feature_arrays` name them.
 
     Attributes:
-        logits: (pairs, `Header.logit_width`), if the split `has_logits`.
+        has_logits: False for the pairs of a split that was imported from annotations.
         features: (pairs, `Header.feature_width`) union features.
         image_features: (images, width).
         object_features: (objects, width), in the order of `layout`.
         memo: where a correction may leave work that its other strengths can use for these same pairs.
     """
 
-    logits: _Logits = _Logits()
-    # A plain default would be a class attribute, and hide the field from `__getattr__`.
-    features: Tensor | None = field(default_factory=lambda: None)
-    layout: Layout | None = field(default_factory=lambda: None)
-    image_features: Tensor | None = field(default_factory=lambda: None)
-    object_features: Tensor | None = field(default_factory=lambda: None)
-    score_kind: ScoreKind = "softmax"
-    has_background: bool = True
-    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+    def __init__(
+        self,
+        logits: Tensor | None,
+        features: Tensor | None = None,
+        layout: Layout | None = None,
+        image_features: Tensor | None = None,
+        object_features: Tensor | None = None,
+        score_kind: ScoreKind = "softmax",
+        has_background: bool = True,
+    ) -> None:
+        self._logits, self.has_logits, self.layout = logits, logits is not None, layout
+        self.features, self.image_features, self.object_features = features, image_features, object_features
+        self.score_kind, self.has_background = score_kind, has_background
+        self.memo: dict[object, Any] = {}
 
     @classmethod
     def from_part(cls, part: Part, header: Header, device: torch.device) -> Self:
@@ -98,19 +83,21 @@ class Pairs:
             layout=layout,
             score_kind=header.score_kind,
             has_background=header.has_background,
-            **{name: moved(getattr(part, array)) for array, name in _FEATURE_FIELDS.items()},
+            features=moved(part.union_features),
+            image_features=moved(part.image_features),
+            object_features=moved(part.object_features),
         )
 
     @property
-    def has_logits(self) -> bool:
-        """False for the pairs of a split that was imported from annotations."""
-        return vars(self)["logits"] is not None if "logits" in vars(self) else self._original.has_logits
+    def logits(self) -> Tensor:
+        """(pairs, `Header.logit_width`). Raises `CannotFitError` unless the split `has_logits`."""
+        if self._logits is None:
+            raise CannotFitError(f"it reads the logits or probabilities of train, but {NO_LOGITS}")
+        return self._logits
 
     @cached_property
     def probabilities(self) -> Tensor:
         """(pairs, P), column 0 for predicate 1. The background takes part in the softmax, and is left out."""
-        if "_original" in vars(self) and "logits" not in vars(self):
-            return self._original.probabilities.clone()
         return self.activate(self.logits).contiguous()
 
     def activate(self, logits: Tensor) -> Tensor:
@@ -118,44 +105,54 @@ class Pairs:
         probabilities = logits.softmax(dim=1) if self.score_kind == "softmax" else logits.sigmoid()
         return probabilities[:, 1:] if self.has_background else probabilities
 
-    def select(self, indices: slice | Tensor) -> Self:
+    def select(self, indices: slice | Tensor) -> "Pairs":
         """Some of the pairs, with all the objects."""
-        return replace(
-            self,
-            logits=self.logits[indices] if self.has_logits else None,
-            features=None if self.features is None else self.features[indices],
-            layout=self.layout and replace(self.layout, pair_indices=self.layout.pair_indices[indices]),
+        return Pairs(
+            self.logits[indices] if self.has_logits else None,
+            None if self.features is None else self.features[indices],
+            self.layout and replace(self.layout, pair_indices=self.layout.pair_indices[indices]),
+            self.image_features,
+            self.object_features,
+            self.score_kind,
+            self.has_background,
         )
 
-    def copy(self, feature_arrays: frozenset[str], memo: dict[object, Any]) -> Self:
-        """With only the features that are named. A tensor is cloned when it is first read, as few are."""
-        copy = object.__new__(type(self))
-        vars(copy).update(
-            {name: None for array, name in _FEATURE_FIELDS.items() if array not in feature_arrays},
-            score_kind=self.score_kind,
-            has_background=self.has_background,
-            memo=memo,
-            _original=self,
-        )
-        return copy
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.__dataclass_fields__:
-            raise AttributeError(f"'Pairs' object has no attribute {name!r}", name=name, obj=self)
-        original = getattr(self._original, name)
-        return vars(self).setdefault(name, None if original is None else original.clone())
+class CopiedPairs(Pairs):
+    """One correction's own copy of some pairs, which it may edit. It has only the features that are named.
 
+    A table has dozens of corrections, and most read one tensor. So a tensor is cloned when it is first read.
+    """
 
-class Correction(Protocol):
-    """The least that can be scored. `sbg.Correction` describes these members, and adds fitting and saving."""
+    def __init__(self, original: Pairs, feature_arrays: Collection[str], memo: dict[object, Any]) -> None:
+        self._original, self._feature_arrays, self.memo = original, feature_arrays, memo
+        self.has_logits, self.has_background = original.has_logits, original.has_background
+        self.score_kind = original.score_kind
 
-    @property
-    def method(self) -> str: ...
+    @cached_property
+    def logits(self) -> Tensor:
+        return self._original.logits.clone()
 
-    @property
-    def seed(self) -> int | None: ...
+    @cached_property
+    def probabilities(self) -> Tensor:
+        is_maybe_edited = "logits" in vars(self)
+        return super().probabilities if is_maybe_edited else self._original.probabilities.clone()
 
-    @property
-    def feature_arrays(self) -> frozenset[str]: ...
+    @cached_property
+    def layout(self) -> Layout | None:  # type: ignore[override]
+        return self._original.layout and self._original.layout.clone()
 
-    def score(self, pairs: Pairs) -> Tensor: ...
+    @cached_property
+    def features(self) -> Tensor | None:  # type: ignore[override]
+        return self._clone_if_named("union_features", self._original.features)
+
+    @cached_property
+    def image_features(self) -> Tensor | None:  # type: ignore[override]
+        return self._clone_if_named("image_features", self._original.image_features)
+
+    @cached_property
+    def object_features(self) -> Tensor | None:  # type: ignore[override]
+        return self._clone_if_named("object_features", self._original.object_features)
+
+    def _clone_if_named(self, name: str, features: Tensor | None) -> Tensor | None:
+        return features.clone() if features is not None and name in self._feature_arrays else None

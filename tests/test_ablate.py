@@ -90,14 +90,16 @@ def test_the_variants_of_a_table_give_different_scores(uneven_cache, table):
 def test_the_margin_is_that_by_which_a_constructed_bias_wins(toy_cache):
     pairs, labels = next(iter(replace(fitting_splits(toy_cache)[0], features={"union_features"}, device=CPU)))
     for name, recipe in TABLES["16"].items():
-        examples = trained(toy_cache, "16", name).cpu().examples(pairs, labels, labels)
-        first, second = (examples["logits"] + examples["targets"]).topk(2).values.T
+        generator = trained(toy_cache, "16", name).cpu().requires_grad_()
+        batch = generator.training_inputs(pairs) | {"labels": labels}
+        constructed = generator.start_bgan().forward_pass(batch).true_bias
+        first, second = (batch["logits"] + constructed).topk(2).values.T
         assert (first - second).quantile(0.01) == pytest.approx(recipe.margin, rel=0.2)
 
 
 def test_a_variant_without_the_union_feature_is_blind_to_it(toy_cache):
     pairs = Pairs.from_part(next(toy_cache.parts("val", {"union_features"})), toy_cache.header, CPU)
-    shuffled = replace(pairs, features=pairs.features.flip(0))
+    shuffled = Pairs(pairs.logits, pairs.features.flip(0))
     for name, is_blind in [("global bias", True), ("union feature", False)]:
         generator = trained(toy_cache, "8", name)
         assert torch.equal(generator.score(pairs), generator.score(shuffled)) == is_blind

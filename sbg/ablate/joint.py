@@ -29,7 +29,9 @@ class _Follower:
     def __call__(self, logits: Tensor, features: Tensor, labels: Tensor) -> None:
         self._bgan = self._bgan or self._start(features)
         with torch.no_grad():
-            batch = self.generator.training_inputs(Pairs(logits, self.generator.project(features)))
+            batch = self.generator.training_inputs(
+                Pairs(logits, self.generator.project_union_features(features))
+            )
         if len(labels):
             self._bgan.train_one_iteration(batch | {"labels": self.generator.column_indices()[labels]})
             self._bgan.update_learning_rates()

@@ -104,7 +104,7 @@ class _Study:
         if isinstance(variant, Recipe):
             self._score(variant, seed, self.cache, train_generator(self.cache, self._recipe(variant), seed))
         elif variant in _BASELINES:
-            self._score(variant, seed, self.cache, _BASELINES[variant]().fit(*fitting_splits(self.cache)))
+            self._score(variant, seed, self.cache, _BASELINES[variant]().fit_on(*fitting_splits(self.cache)))
         else:
             self._run_both_modes(seed)
 

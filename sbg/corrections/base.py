@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property, wraps
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
@@ -22,7 +22,8 @@ from sbg.corrections.splits import Split
 from sbg.devices import pick_device
 from sbg.errors import UserError
 from sbg.files import replacing
-from sbg.pairs import Pairs
+from sbg.metrics.scorer import Scorer
+from sbg.pairs import Layout, Pairs
 from sbg.training_log import log_scalars
 
 _PLAIN = str | int | float | tuple | list | dict
@@ -42,49 +43,58 @@ class Description(BaseModel):
     lineage: Lineage | None = None
 
 
-class Correction:
+class Correction(Scorer):
     """Turns a frozen model's outputs into better predicate scores. Only `score` has no default.
 
+    `Scorer` describes `method`, `seed`, `feature_arrays`, `upper_bounds` and `score`.
+
     Attributes:
-        method: its name in tables. Default: the class's.
-        seed: what torch, numpy and `random` are seeded with during `fit`; None stands for 0.
-        feature_arrays: which of `union_features`, `object_features` and `image_features` it reads.
         strength: a number that `score` reads, to trade R for mR without another fit; None if it has none.
         curve_strengths: where the figure of that trade samples it.
-        upper_bounds: (P,) factors such that no score of a pair is above the largest of its probabilities
-            times these. With them, a result can be proven exact on a split that dropped pairs.
-        header, lineage: of the cache, splits and images that it was fitted on. `fit` sets them.
+        is_scored_on_request: whether it enters a table only when the user names it. Its row is then kept
+            when the other rows are scored again.
     """
 
-    method: str
-    seed: int | None = None
-    feature_arrays: frozenset[str] = frozenset()
     strength: float | None = None
     curve_strengths: Sequence[float] = (0, 0.5, 1, 2, 4)
-    upper_bounds: Tensor | None = None
-    header: Header = None  # type: ignore[assignment]
-    lineage: Lineage | None = None
+    is_scored_on_request = True
     is_fitted = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if not hasattr(cls, "method"):
             cls.method = cls.__name__
-        cls.fit = _recorded(cls.fit)  # type: ignore[method-assign]
-        # Bounds hold for the `score` that they were written with.
-        bounded: Any = next(base for base in cls.__mro__ if "upper_bounds" in vars(base))
-        if cls.score is not getattr(bounded, "score", None):
-            cls.upper_bounds = None
 
     def build(self) -> None:
         """Make untrained `nn.Module`s from `header` and the settings. `load` calls it, as `fit` should."""
 
     def fit(self, train: Split, val: Split | None) -> Any:
-        """Learn from `train`, and tune on `val` if there is one. The caller gets this correction back."""
+        """Learn from `train`, and tune on `val` if there is one. `fit_on` calls it."""
 
-    def score(self, pairs: Pairs) -> Tensor:
-        """(pairs, P) non-negative scores, column 0 for predicate 1. They need not sum to one."""
-        raise UserError(f"{self.method} has no `score`; write one that returns (pairs, P) scores")
+    def fit_on(self, train: Split, val: Split | None = None) -> Self:
+        """Call `fit` with this correction's seed and features, and record what it read. Returns `self`."""
+        self.requested_settings = self.requested_settings  # Fixed now, so that nothing fitted is a setting.
+        self.header = train.header
+        train = replace(train, features=frozenset(self.feature_arrays), uses={})
+        val = val and replace(val, features=train.features, uses=train.uses)
+        with seeded(self.seed or 0, pick_device()):
+            self.fit(train, val)
+        for module in (self, *vars(self).values()):
+            if isinstance(module, nn.Module):
+                module.eval()
+        # With the projection, it can take a model's full features without the cache.
+        for name, table in train.tables("projection").items():
+            if self.feature_arrays and not hasattr(self, name):
+                setattr(self, name, table)
+        self.lineage, self.is_fitted = train.lineage(), True
+        return self
+
+    @cached_property
+    def header(self) -> Header:
+        """The header of the cache that it was fitted on."""
+        raise UserError(
+            f"{self.method} has no `header` yet; call its `fit_on(train, val)`, which calls `fit`"
+        )
 
     @cached_property
     def remarks(self) -> list[str]:
@@ -98,7 +108,7 @@ class Correction:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """What must be equal for seeds to be averaged. Default: its plain attributes before `fit`."""
+        """What tells it from another correction of its class. Default: its plain attributes before `fit`."""
         common = {"method", *dir(Correction)}
         return {
             name: value if isinstance(value, str | int | float) else repr(value)
@@ -106,10 +116,10 @@ class Correction:
             if name not in common and not name.startswith("_") and isinstance(value, _PLAIN)
         }
 
-    @property
-    def is_built_in(self) -> bool:
-        """False for a user's subclass of a built-in too."""
-        return type(self).__module__.startswith(("sbg.corrections.", "sbg.train_bgan."))
+    @cached_property
+    def requested_settings(self) -> dict[str, Any]:
+        """`strength` and `settings` as they were before `fit`. Seeds share a row if these are equal."""
+        return ({} if self.strength is None else {"strength": self.strength}) | dict(self.settings)
 
     def log(self, iteration: int, **losses: SupportsFloat) -> None:
         """Add a point to `history`, and to TensorBoard if that is on."""
@@ -121,8 +131,81 @@ class Correction:
         if not 0 <= strength < torch.inf:
             raise UserError(f"a strength of {strength} has no meaning; give a finite number, 0 or more")
         moved = copy.copy(self)
-        moved.strength = strength
+        moved.requested_settings, moved.strength = self.requested_settings | {"strength": strength}, strength
         return moved
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Call `score_image`. A correction that is an `nn.Module` with a `forward` calls that instead."""
+        if isinstance(self, nn.Module) and type(self).forward is not nn.Module.forward:
+            return nn.Module.__call__(self, *arguments, **named)
+        return self.score_image(*arguments, **named)
+
+    def score_image(
+        self,
+        logits: Tensor,
+        features: Tensor | None = None,
+        *,
+        pairs: Tensor | None = None,
+        boxes: Tensor | None = None,
+        labels: Tensor | None = None,
+        size: Sequence[float] | Tensor | None = None,
+        object_features: Tensor | None = None,
+        image_features: Tensor | None = None,
+    ) -> Tensor:
+        """Correct one image's pairs inside a model's own loop. The arguments are those of `CacheWriter.add`.
+
+        Args:
+            logits, features: (n, P + 1) or (n, P), and the full (n, width) union features.
+            pairs, boxes, labels, size: (n, 2) indices into the model's (N, 4) boxes in pixels and (N,)
+                classes, and the image's width and height. Recipe `balanced` needs them.
+            object_features, image_features: (N, width) and (width,), as the cache holds them.
+
+        Returns:
+            (n, P) scores on the device of `logits`, column 0 for predicate 1, to use in place of the
+            predicate probabilities.
+        """
+        header, device = self.header, self._scoring_device(logits)
+        if logits.ndim != 2 or logits.shape[1] != header.logit_width:
+            raise UserError(
+                f"the logits have shape {tuple(logits.shape)}; give (pairs, {header.logit_width})"
+            )
+        layout = None
+        if all(given is not None for given in (pairs, boxes, labels, size)):
+            pairs, boxes, labels, size = (torch.as_tensor(x).to(device) for x in (pairs, boxes, labels, size))
+            layout = Layout(pairs.long(), labels.long(), boxes.float() / size.repeat(2), labels.long() * 0)
+
+        def declared(name: str, values: Tensor | None) -> Any:
+            if name in self.feature_arrays and values is None:
+                raise UserError(
+                    f"{self.method} was trained with {name.replace('_', ' ')}; give them with the logits"
+                )
+            return torch.as_tensor(values).to(device) if name in self.feature_arrays else None
+
+        with torch.autocast(device.type, enabled=False):
+            given = Pairs(
+                logits.float().to(device), None, layout, None, None, header.score_kind, header.has_background
+            )
+            if (features := declared("union_features", features)) is not None:
+                given.features = self.project_union_features(features)
+            if (image_features := declared("image_features", image_features)) is not None:
+                given.image_features = image_features.half().reshape(1, -1)
+            if (object_features := declared("object_features", object_features)) is not None:
+                given.object_features = object_features.half()
+            return torch.as_tensor(self.score(given)).to(logits.device)
+
+    def project_union_features(self, features: Tensor) -> Tensor:
+        """A model's full (pairs, width) union features, exactly as the cache would have stored them."""
+        mean, matrix = getattr(self, "projection_mean", None), getattr(self, "projection_matrix", None)
+        width = self.header.feature_width if matrix is None else len(matrix)
+        if features.ndim != 2 or features.shape[1] != width:
+            raise UserError(f"the union features have shape {tuple(features.shape)}; give (pairs, {width})")
+        if mean is not None and matrix is not None:
+            features = (features.float() - mean.to(features.device)) @ matrix.to(features.device)
+        return features.half()
+
+    def _scoring_device(self, logits: Tensor) -> torch.device:
+        """Where `score` wants its pairs: on the device that `fit` got them on."""
+        return pick_device()
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file, which holds no code."""
@@ -206,31 +289,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         finally:
             np.random.set_state(numpy_state)
             random.setstate(python_state)
-
-
-def _recorded(fit: Callable[..., Any]) -> Callable[..., Any]:
-    """`fit`, seeded, given the features that it names, and remembering what it read."""
-
-    @wraps(fit)
-    def recorded(self: Correction, train: Any, val: Any = None) -> Any:
-        if type(self).fit is not recorded:  # Called by a subclass's.
-            return fit(self, train, val)
-        _ = self.settings  # Cached now, so that nothing fitted counts as a setting.
-        if isinstance(train, Split):
-            self.header = train.header
-            train = replace(train, features=frozenset(self.feature_arrays), uses={})
-            if isinstance(val, Split):
-                val = replace(val, features=train.features, uses=train.uses)
-        with seeded(self.seed or 0, pick_device()):
-            fit(self, train, val)
-        for module in vars(self).values():
-            if isinstance(module, nn.Module):
-                module.eval()
-        self.lineage = train.lineage() if isinstance(train, Split) else None
-        self.is_fitted = True
-        return self
-
-    return recorded
 
 
 def _literal(value: Any, name: str) -> str:

@@ -39,6 +39,7 @@ class Uncorrected(Correction):
     """The model's own probabilities."""
 
     method = "none"
+    is_scored_on_request = False
     upper_bounds = torch.ones(())
 
     def score(self, pairs: Pairs) -> Tensor:
@@ -49,6 +50,7 @@ class Reweight(Correction):
     """Probabilities times `balancing_weights`."""
 
     method = "reweight"
+    is_scored_on_request = False
     strength: float
     curve_strengths = (0, 0.25, 0.5, 1, 2, 4, 8)
 
@@ -73,6 +75,7 @@ class Dlfe(Correction):
     """Probabilities divided by (P,) label frequencies `c`, raised to `strength`. DLFE itself has 1."""
 
     method = "dlfe"
+    is_scored_on_request = False
     strength: float
     curve_strengths = (0, 0.25, 0.5, 0.75, 1)
 
@@ -151,6 +154,7 @@ class LogitAdjust(Correction):
     """
 
     method = "logit-adjust"
+    is_scored_on_request = False
     strength: float
     curve_strengths = (0, 0.2, 0.4, 0.6, 0.8, 1, 1.25)
 

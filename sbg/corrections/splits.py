@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,18 +12,16 @@ from torch import Tensor
 
 from sbg.cache_schema import Cache, CacheError, Coverage, Header, Lineage, Part
 from sbg.cache_schema.header import Manifest
-from sbg.cache_schema.part import Array
+from sbg.cache_schema.part import FEATURE_ARRAYS, Array
 from sbg.console import progress
 from sbg.corrections.lineage import fit_lineage
 from sbg.devices import pick_device
 from sbg.errors import CannotFitError, UserError
 from sbg.metrics.matching import match_by_index, pair_indices
+from sbg.metrics.scorer import Scorer
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, batches, score_rankings
 from sbg.pairs import Pairs
-
-if TYPE_CHECKING:
-    from sbg.corrections.base import Correction
 
 _HELD_OUT_ONE_IN = 10
 
@@ -37,7 +35,7 @@ class Split:
     `pairs.logits` or `pairs.probabilities` raises `CannotFitError`.
 
     Attributes:
-        features: the feature arrays that are read.
+        features: the feature arrays that are read. None stands for all that the split has.
         uses: the splits that a fit has used, and whether pairs that they dropped could have changed it.
     """
 
@@ -45,7 +43,7 @@ class Split:
     header: Header = field(repr=False)
     _cache: Cache = field(repr=False)
     device: torch.device = field(default_factory=pick_device)
-    features: frozenset[str] = frozenset()
+    features: frozenset[str] | None = None
     uses: dict[str, bool] = field(default_factory=dict, repr=False)
     _cut: Callable[[Part], Part] = field(default=lambda part: part, repr=False)
 
@@ -59,15 +57,18 @@ class Split:
     def parts(self, order: Iterable[int] | None = None) -> Iterator[Part]:
         """The stored blocks of images, with all their ground truth. `order` chooses them by position."""
         self.uses[self.name] = self._drops_pairs
-        return filter(len, map(self._cut, self._read(order)))
+        return filter(len, map(self._cut, self._read(order, self.features)))
 
-    def evaluate(self, corrections: Sequence["Correction"]) -> list[Scores]:
+    def evaluate(self, corrections: Sequence[Scorer]) -> list[Scores]:
         """R, mR, A and F of each; or, where pairs cannot be ranked, Acc, mAcc and F-Acc."""
         try:
             rankings = allowed_rankings(self.header, self.coverage, quick=True)
         except UserError:
             raise CannotFitError(f"{self.name} has no metric, as it holds {self.coverage} pairs") from None
-        parts = progress(filter(len, map(self._cut, self._read(None))), "Validating", self.num_parts)
+        features = frozenset().union(*(correction.feature_arrays for correction in corrections))
+        parts = progress(
+            filter(len, map(self._cut, self._read(None, features))), "Validating", self.num_parts
+        )
         results = score_rankings(self.header, parts, [(each, rankings) for each in corrections])
         is_exact = all(scores.is_exact(*key) for scores in results for key in scores.family.headline)
         self.uses[self.name] = self.uses.get(self.name, False) or not is_exact
@@ -126,12 +127,14 @@ class Split:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def lineage(self) -> Lineage | None:
-        """Of a correction that has made `uses` of the cache."""
+        """Record which splits the correction read during `fit`."""
         lineage = fit_lineage(self._cache, *sorted(self.uses))
         return lineage.model_copy(update={"approximate": any(self.uses.values())})
 
-    def _read(self, order: Iterable[int] | None) -> Iterator[Part]:
-        return self._cache.parts(self.name, self.features, order)
+    def _read(self, order: Iterable[int] | None, features: frozenset[str] | None) -> Iterator[Part]:
+        if features is None:
+            features = FEATURE_ARRAYS.intersection(self._manifest.arrays)
+        return self._cache.parts(self.name, features, order)
 
     @cached_property
     def _manifest(self) -> Manifest:

@@ -16,7 +16,7 @@ from sbg.cache_schema.lineage import split_key
 from sbg.corrections import Correction, Inf
 from sbg.errors import UserError
 from sbg.evaluate.results import Results
-from sbg.evaluate.rows import as_correction, class_of
+from sbg.evaluate.rows import require_correction
 from sbg.evaluate.text import listed
 from sbg.metrics.scores import Scores
 
@@ -51,22 +51,17 @@ def load_method(address: str, seeds: Sequence[int] = ()) -> list[Correction]:
         raise UserError(f"{address} is made without arguments, but is {error}; give it a default") from None
     instances = [kind() for _ in set(seeds) or [0]]
     for instance, seed in zip(
-        instances, sorted(set(seeds)) or [as_correction(instances[0]).seed or 0], strict=True
+        instances, sorted(set(seeds)) or [require_correction(instances[0]).seed or 0], strict=True
     ):
         vars(instance)["seed"] = seed
-    return list(map(as_correction, instances))
-
-
-def is_requested(correction: Correction) -> bool:
-    """Whether it is scored only when it is asked for, unlike the baselines and the cache's generators."""
-    return not correction.is_built_in or type(correction) in _ON_REQUEST.values()
+    return list(map(require_correction, instances))
 
 
 def source_of(correction: Correction, folder: Path) -> dict[str, str] | None:
     """None unless it `is_requested`. Else a user's `file`, from `folder`, and its `digest`, if it has one."""
-    kind = class_of(correction)
-    if correction.is_built_in:
-        return {} if is_requested(correction) else None
+    kind = type(correction)
+    if not correction.is_scored_on_request:
+        return None
     with suppress(TypeError, OSError, ValueError):  # A notebook has no file, and another drive no way to it.
         file = Path(inspect.getfile(kind))
         return {

@@ -22,7 +22,6 @@ from sbg.evaluate.grid import (
     open_images_grid,
     summary_grid,
 )
-from sbg.evaluate.methods import is_requested
 from sbg.evaluate.results import Results
 from sbg.evaluate.text import write_text
 from sbg.metrics.scores import Scores
@@ -49,7 +48,7 @@ def write_report(
             first_seeds.setdefault(correction.method, (correction, scores))
     # Examples are of the default recipe and of those of `--method`, or else of the last method.
     shown = [name for name in first_seeds if name.startswith(DEFAULT_GENERATOR)][:1]
-    shown += [name for name, (correction, _) in first_seeds.items() if is_requested(correction)]
+    shown += [name for name, (correction, _) in first_seeds.items() if correction.is_scored_on_request]
     shown = shown or list(first_seeds)[-1:]
     changes = [
         change

@@ -3,59 +3,28 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from sbg.corrections import Correction
 from sbg.errors import UserError
 
-# The optional members of an object that is no `Correction`, and what a `Correction` calls them.
-_OPTIONAL_MEMBERS = {name: name for name in ("settings", "remarks", "history", "lineage")} | {
-    "ceilings": "upper_bounds"
-}
 
-
-class Adapter(Correction):
-    """Any object with the four members of `sbg.pairs.Correction`, as a `Correction` that needs no fit."""
-
-    is_fitted = True
-
-    def __init__(self, given: Any) -> None:
-        if missing := [
-            name for name in ("method", "seed", "feature_arrays", "score") if not hasattr(given, name)
-        ]:
-            raise UserError(f"{type(given).__name__} has no `{missing[0]}`; derive it from sbg.Correction")
-        self.given, self.method, self.seed = given, given.method, given.seed
-        self.feature_arrays, self.strength = (
-            given.feature_arrays,
-            1 if hasattr(given, "with_strength") else None,
-        )
-        vars(self).update({"settings": {}, "score": given.score})
-        vars(self).update(
-            {ours: getattr(given, name) for name, ours in _OPTIONAL_MEMBERS.items() if hasattr(given, name)}
-        )
-
-    def with_strength(self, strength: float) -> Self:
-        super().with_strength(strength)  # Refuses one without meaning.
-        moved = type(self)(self.given.with_strength(strength))
-        vars(moved).update(method=self.method, seed=self.seed, lineage=self.lineage, strength=strength)
-        return moved
-
-
-def as_correction(given: Any) -> Correction:
-    """An instance whose `score` was replaced is no longer what its class vouches for."""
+def require_correction(given: Any) -> Correction:
+    """Refuse anything but an instance of a class that derives from `Correction`."""
     if isinstance(given, type):
         raise UserError(f"{given.__name__} is a class; give an instance, {given.__name__}()")
-    return given if isinstance(given, Correction) and "score" not in vars(given) else Adapter(given)
-
-
-def class_of(correction: Correction) -> type:
-    return type(vars(correction)["given"] if type(correction) is Adapter else correction)
+    if not isinstance(given, Correction):
+        raise UserError(f"{type(given).__name__} is not a correction; derive it from sbg.Correction")
+    if "score" in vars(given):  # It would keep its class's name and upper bounds.
+        raise UserError(f"the `score` of {given.method} was replaced on the instance; write a subclass")
+    if isinstance(given.feature_arrays, str):
+        raise UserError(f"{given.method}: `feature_arrays` is a set; write {{{given.feature_arrays!r}}}")
+    return given
 
 
 def settings_of(correction: Correction) -> dict[str, Any]:
-    """All that tells a correction from another of its name, but for the seed."""
-    strength = {} if correction.strength is None else {"strength": correction.strength}
-    return {"class": class_of(correction).__name__} | strength | dict(correction.settings)
+    """All that tells a correction from another of its name, but for the seed. Nothing of it is fitted."""
+    return {"class": type(correction).__name__} | correction.requested_settings
 
 
 def name_rows(corrections: Sequence[Correction]) -> list[Correction]:

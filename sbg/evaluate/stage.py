@@ -35,9 +35,9 @@ from sbg.evaluate.groups import read_groups
 from sbg.evaluate.methods import earlier_rows, source_of
 from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, TALLIES_FILE, Results
 from sbg.evaluate.rows import (
-    as_correction,
     at_strengths,
     name_rows,
+    require_correction,
     require_distinct,
     settings_of,
     strength_curves,
@@ -56,7 +56,7 @@ _REPORT_FILES = ("report.html", "tradeoff.svg", "per_predicate.svg", "training.s
 @naming_a_full_gpu("stop what else uses it")
 def evaluate(
     cache: Cache | Path | str,
-    corrections: Sequence[Any] = (),
+    corrections: Sequence[Correction] = (),
     split: str = "test",
     out: Path | str | None = None,
     *,
@@ -74,8 +74,7 @@ def evaluate(
     """Score the uncorrected model, the dataset-level corrections and `corrections` in one pass over `split`.
 
     Args:
-        corrections: instances of `sbg.Correction`, which are fitted here unless they have been, or anything
-            else that follows `sbg.pairs.Correction`.
+        corrections: instances of `sbg.Correction`, which are fitted here unless they have been.
         out: a folder for the tables, run.json, the figures and report.html. None writes nothing.
         strengths: adds a row `<method>@<strength>` for each of `corrections` that has a strength.
         dlfe_frequencies: a JSON file with DLFE's `c`, in place of the estimate from the train split.
@@ -90,7 +89,7 @@ def evaluate(
     cache = cache if isinstance(cache, Cache) else Cache(cache)
     header, manifest = cache.header, cache.manifest(split)
     rankings = allowed_rankings(header, manifest.coverage)
-    folder, given = None if out is None else Path(out), list(map(as_correction, corrections))
+    folder, given = None if out is None else Path(out), list(map(require_correction, corrections))
     if wmap and "ng" not in rankings:
         raise UserError(
             f"{cache.location}: split {split!r} holds {manifest.coverage} pairs, chosen with the ground "
@@ -166,7 +165,7 @@ def evaluate(
 def score_parts(
     header: Header,
     parts: Iterable[Part],
-    corrections: Sequence[Any],
+    corrections: Sequence[Correction],
     *,
     coverage: Coverage = "all",
     seen_triplets: Array | None = None,
@@ -182,7 +181,7 @@ def score_parts(
         device: where the corrections receive their pairs. Default: the GPU, if there is one.
     """
     rankings = allowed_rankings(header, coverage, quick)
-    jobs = [(as_correction(each), rankings) for each in corrections]
+    jobs = [(require_correction(each), rankings) for each in corrections]
     return score_rankings(header, parts, jobs, seen_triplets, device)
 
 
@@ -197,8 +196,6 @@ def _check_request(cache: Cache, split: str, corrections: Sequence[Correction]) 
         )
     for each in corrections:
         check_name(each)
-        if isinstance(each.feature_arrays, str):
-            raise UserError(f"{each.method}: `feature_arrays` is a set; write {{{each.feature_arrays!r}}}")
         if missing := sorted(set(each.feature_arrays) - set(manifest.arrays)):
             raise UserError(
                 f"{cache.location}: split {split!r} lacks {missing[0]}, which {each.method} reads; add it"
@@ -213,7 +210,7 @@ def _fit(
     for each in (*given, *baselines):
         try:
             if not each.is_fitted:
-                each.fit(*splits)
+                each.fit_on(*splits)
         except CannotFitError as error:
             if each not in baselines:
                 raise UserError(f"{each.method} cannot be fitted: {error}") from None
@@ -228,7 +225,9 @@ def _remarks(row: Correction) -> list[str]:
 
 def _record(row: Correction, origins: dict[str, dict[str, Any]], command: str | None) -> dict[str, Any]:
     """What run.json says of a row. One of a user's own may outlive this run, and so says more."""
-    record: dict[str, Any] = {"method": row.method, "seed": row.seed, "settings": settings_of(row)}
+    strength = {} if row.strength is None else {"strength": row.strength}
+    settings = settings_of(row) | strength | dict(row.settings)  # With what `fit` has chosen.
+    record: dict[str, Any] = {"method": row.method, "seed": row.seed, "settings": settings}
     origin = origins.get(row.method) or origins.get(row.method.rpartition("@")[0])
     if origin and origin["source"] is not None:
         record |= origin | {"command": command, "remarks": _remarks(row)}

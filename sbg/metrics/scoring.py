@@ -1,11 +1,9 @@
 """One pass over a split that scores any number of corrections."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +16,10 @@ from sbg.errors import UserError
 from sbg.metrics.matching import relation_indices
 from sbg.metrics.open_images import PREDICATES_PER_PAIR, TripletLog
 from sbg.metrics.ranking import Ranker
+from sbg.metrics.scorer import Scorer, checked_scores
 from sbg.metrics.scores import Scores
 from sbg.metrics.tallies import MAX_K, GroundTruth, Ranking
-from sbg.pairs import Pairs
-
-if TYPE_CHECKING:
-    from sbg.corrections import Correction
+from sbg.pairs import CopiedPairs, Pairs
 
 # Scores in one batch: enough to hide the cost of each call, and little beside a part.
 _BATCH_SCORES = {"cpu": 1 << 21, "cuda": 1 << 25}
@@ -48,7 +44,7 @@ def allowed_rankings(header: Header, coverage: Coverage, quick: bool = False) ->
 def score_rankings(
     header: Header,
     parts: Iterable[Part],
-    jobs: Sequence[tuple[Correction, tuple[Ranking, ...]]],
+    jobs: Sequence[tuple[Scorer, tuple[Ranking, ...]]],
     seen_triplets: Array | None = None,
     device: torch.device | None = None,
     *,
@@ -104,33 +100,16 @@ class ImageBatch:
         self._device = device
         self._memos: dict[tuple[str, int | None], dict[object, Any]] = {}
 
-    def score(self, correction: Correction) -> tuple[Tensor, Tensor]:
-        """(pairs, P) float32 scores, checked, and each pair's highest.
-
-        A user's correction gets a copy of the pairs, which it may edit.
-        """
-        pairs = self._pairs
-        if not correction.is_built_in:
-            # Only its other strengths share its memo.
-            memo = self._memos.setdefault((correction.method.partition("@")[0], correction.seed), {})
-            pairs = pairs.copy(frozenset(correction.feature_arrays), memo)
-        scores = correction.score(pairs)
+    def score(self, correction: Scorer) -> tuple[Tensor, Tensor]:
+        """(pairs, P) float32 scores, checked, and each pair's highest."""
+        # Only its other strengths share its memo.
+        memo = self._memos.setdefault((correction.method.partition("@")[0], correction.seed), {})
+        pairs = CopiedPairs(self._pairs, correction.feature_arrays, memo)
         shape = (len(self.part.pairs), self._header.num_predicates)
-        if not isinstance(scores, Tensor | np.ndarray):
-            raise UserError(
-                f"{correction.method} gave {type(scores).__name__} for scores; return a {shape} tensor"
-            )
-        if scores.shape != shape:
-            raise UserError(f"{correction.method} gave scores of shape {tuple(scores.shape)}; return {shape}")
-        scores = torch.as_tensor(scores).to(self._device, torch.float32)
-        highest = scores.amax(dim=1)
-        if not (highest.isfinite().all() and (correction.is_built_in or scores.amin() >= 0)):
-            pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])
-            raise UserError(
-                f"{correction.method}, image {self.part.image_ids[self.part.images_of('pair')[pair]]}:"
-                " a score is negative or not finite; a correction must return probabilities, not logits"
-            )
-        return scores, highest
+        return checked_scores(correction, pairs, shape, self._device, self._image_of)
+
+    def _image_of(self, pair: int) -> str:
+        return f"image {self.part.image_ids[self.part.images_of('pair')[pair]]}"
 
     @cached_property
     def _pairs(self) -> Pairs:
@@ -140,9 +119,7 @@ class ImageBatch:
 class _RankLog:
     """Gathers one correction's ranks, and up to which K they are exact where pairs were dropped."""
 
-    def __init__(
-        self, header: Header, correction: Correction, rankings: tuple[Ranking, ...], wmap: bool
-    ) -> None:
+    def __init__(self, header: Header, correction: Scorer, rankings: tuple[Ranking, ...], wmap: bool) -> None:
         self._correction = correction
         self._ranks = {ranking: bytearray() for ranking in rankings}
         self._exact_k: dict[Ranking, int] | None = None

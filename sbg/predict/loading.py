@@ -15,7 +15,7 @@ from sbg.models.detectors.class_matching import read_synonyms
 from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.predict.given_boxes import BoxesFile
-from sbg.predict.predictor import Predictor
+from sbg.predict.predictor import Predictor, require_same_model
 from sbg.project.check import out_of_date, require_current
 from sbg.project.project import Project
 from sbg.project.stages import GENERATOR, MODEL
@@ -85,7 +85,7 @@ def load_predictor(
     chosen = (named or own) if corrected else None
     if chosen:
         try:
-            chosen.check_model(model.classes, model.predicates, model.fingerprint)
+            require_same_model(chosen, model)
         except UserError as error:
             raise UserError(
                 f"{generator or settings.cache}: {error}, or predict with --no-generator"

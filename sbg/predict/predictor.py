@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sbg.boxes import BoxFormat
 from sbg.cache_schema.record import as_numpy
+from sbg.corrections import Correction
 from sbg.devices import exact_convolutions, naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
@@ -20,6 +21,15 @@ from sbg.predict.images import ImageLike, rgb_image
 from sbg.train_bgan import Generator
 
 Labels = Sequence[int | str] | NDArray | Tensor
+
+
+def require_same_model(correction: Correction, model: SceneGraphModel) -> None:
+    """Refuse any vocabulary or model but the one that `correction` was trained for."""
+    header, fix = correction.header, "run `sbg train-bgan` on this model's cache"
+    if (tuple(model.classes), tuple(model.predicates)) != (header.classes, header.predicates):
+        raise UserError(f"{correction.method} was trained for another vocabulary; {fix}")
+    if model.fingerprint != header.fingerprints.get("model"):
+        raise UserError(f"{correction.method} was trained for another model ({header.model}); {fix}")
 
 
 class Predictor:
@@ -42,7 +52,7 @@ class Predictor:
         remarks: Sequence[str] = (),
     ) -> None:
         if generator is not None:
-            generator.check_model(model.classes, model.predicates, model.fingerprint)
+            require_same_model(generator, model)
         device = pick_device()
         self.model = model.to(device)
         self.generator = None if generator is None else generator.to(device)
@@ -146,7 +156,7 @@ class Predictor:
         model, generator = self.model, self.generator
         source: FeatureSource = generator.header.feature_source if generator else "model"
         reads_features = generator is not None and "union_features" in generator.feature_arrays
-        compact = generator.project if generator and reads_features else no_features
+        compact = generator.project_union_features if generator and reads_features else no_features
         _, logits, features, _ = score_in_chunks(model, objects, pairs, source, compact)
         uncorrected = logits.softmax(dim=1)[:, 1:]
         if not uncorrected.isfinite().all():
@@ -162,7 +172,7 @@ class Predictor:
         )
         whole = None
         if "image_features" in generator.feature_arrays:
-            whole = generator.project(model.image_feature(preprocessed, maps, source)[None])
+            whole = generator.project_union_features(model.image_feature(preprocessed, maps, source)[None])
         return uncorrected, generator.score(
             Pairs(logits, features if reads_features else None, layout, whole)
         )

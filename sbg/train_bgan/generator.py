@@ -1,7 +1,7 @@
 """What the generators of both recipes share: how they are applied, and their files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -18,7 +18,8 @@ from sbg.pairs import Layout, Pairs
 from sbg.train_bgan.bgan import Batch
 from sbg.train_bgan.recipes import Recipe
 
-PAIRS_PER_CHUNK = 4096
+# On a CPU, the networks are fastest while their activations fit the processor's cache.
+_PAIRS_PER_CHUNK = {"cpu": 1024, "cuda": 16384}
 
 
 class Generator(Correction, nn.Module, ABC):
@@ -43,10 +44,9 @@ class Generator(Correction, nn.Module, ABC):
     strength: float = 1.0
     changes: Sequence[ChangedPredicates] = ()
     moves_background = False
+    is_scored_on_request = False
     counts: Tensor
     columns: Tensor
-    projection_mean: Tensor
-    projection_matrix: Tensor
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -55,8 +55,21 @@ class Generator(Correction, nn.Module, ABC):
     def __init__(self, recipe: Recipe | None = None, seed: int = 0) -> None:
         super().__init__()
         self.recipe, self.seed = recipe or self.recipe, seed
+        self.header = None  # type: ignore[assignment]
         # Shared with its copies at other strengths, which then share their predictions.
         self._memo_key = object()
+
+    def fit_on(self, train: Split, val: Split | None = None) -> Self:
+        super().fit_on(train, val)
+        self._settle_settings()
+        return self
+
+    def _settle_settings(self) -> None:
+        """The recipe that was used depends on the data, but not on the seed.
+
+        The strength is 0 after training fell back to `none`. Such a seed still belongs in the mean.
+        """
+        self.requested_settings = {"strength": self.strength or 1.0} | self.settings
 
     def read_tables(self, train: Split) -> dict[str, Tensor]:
         """What it keeps of the cache. These become buffers, so a saved generator needs no cache."""
@@ -107,57 +120,7 @@ class Generator(Correction, nn.Module, ABC):
         splits = [name for name in FITTED_SPLITS if self.lineage and name in self.lineage.splits]
         return self.recipe.model_dump() | {"splits": "+".join(splits)}
 
-    def check_model(self, classes: Sequence[str], predicates: Sequence[str], fingerprint: str | None) -> None:
-        """Refuse any vocabulary or model but the one that this generator was trained for."""
-        fix = "run `sbg train-bgan` on this model's cache"
-        if (tuple(classes), tuple(predicates)) != (self.header.classes, self.header.predicates):
-            raise UserError(f"{self.method} was trained for another vocabulary; {fix}")
-        if fingerprint != self.header.fingerprints.get("model"):
-            raise UserError(f"{self.method} was trained for another model ({self.header.model}); {fix}")
-
-    def project(self, features: Tensor) -> Tensor:
-        """A model's full (pairs, width) union features, exactly as the cache would have stored them."""
-        is_projected = "projection_matrix" in self.table_names
-        width = len(self.projection_matrix) if is_projected else self.header.feature_width
-        if features.ndim != 2 or features.shape[1] != width:
-            raise UserError(f"the union features have shape {tuple(features.shape)}; give (pairs, {width})")
-        if is_projected:
-            features = (features.float() - self.projection_mean) @ self.projection_matrix
-        return features.half()
-
-    def forward(
-        self,
-        logits: Tensor,
-        features: Tensor | None = None,
-        *,
-        pairs: Tensor | None = None,
-        boxes: Tensor | None = None,
-        labels: Tensor | None = None,
-        size: Sequence[float] | Tensor | None = None,
-    ) -> Tensor:
-        """Correct one image's pairs inside a model's own loop. The arguments are those of `CacheWriter.add`.
-
-        Args:
-            logits, features: (n, P + 1) or (n, P), and the full (n, width) union features.
-            pairs, boxes, labels, size: (n, 2) indices into the model's (N, 4) boxes in pixels and (N,)
-                classes, and the image's width and height. Recipe `balanced` needs them.
-
-        Returns:
-            (n, P) scores on the device of `logits`, column 0 for predicate 1, to use in place of the
-            predicate probabilities.
-        """
-        device, width = logits.device, self.header.logit_width
-        if logits.ndim != 2 or logits.shape[1] != width:
-            raise UserError(f"the logits have shape {tuple(logits.shape)}; give (pairs, {width})")
-        self._follow(device)
-        layout = stored = None
-        if all(each is not None for each in (pairs, boxes, labels, size)):
-            pairs, boxes, labels, size = (torch.as_tensor(x).to(device) for x in (pairs, boxes, labels, size))
-            layout = Layout(pairs.long(), labels.long(), boxes.float() / size.repeat(2), labels.long() * 0)
-        with torch.autocast(device.type, enabled=False):
-            if features is not None and self.feature_arrays:
-                stored = self.project(features.to(device))
-            return self.score(Pairs(logits.float(), stored, layout))
+    forward = Correction.score_image
 
     def score(self, pairs: Pairs) -> Tensor:
         if self._memo_key not in pairs.memo or torch.compiler.is_compiling():
@@ -174,17 +137,19 @@ class Generator(Correction, nn.Module, ABC):
         """What no strength changes: the model's scores, their sums over `columns`, and `predict`."""
         logits = pairs.logits
         scores = logits.softmax(dim=1) if self.header.score_kind == "softmax" else logits.sigmoid()
-        self._follow(scores.device)
-        chunks: Iterable[Pairs] = [pairs]
+        if self.counts.device != scores.device:
+            self.to(scores.device)
+        inputs = self.encode(pairs)
+        chunks = [inputs]
         if not torch.compiler.is_compiling():  # A graph for any number of pairs cannot loop over them.
-            starts = range(0, len(scores), PAIRS_PER_CHUNK)
-            chunks = (pairs.select(slice(start, start + PAIRS_PER_CHUNK)) for start in starts)
+            size = _PAIRS_PER_CHUNK.get(scores.device.type, _PAIRS_PER_CHUNK["cpu"])
+            starts = range(0, len(scores), size)
+            chunks = [{name: rows[start : start + size] for name, rows in inputs.items()} for start in starts]
         totals = scores.index_select(1, self.columns).sum(dim=1, keepdim=True)
-        return scores, totals, [self.predict(self.encode(chunk)) for chunk in chunks]
+        return scores, totals, [self.predict(chunk) for chunk in chunks]
 
-    def _follow(self, device: torch.device) -> None:
-        if self.counts.device != device:
-            self.to(device)
+    def _scoring_device(self, logits: Tensor) -> torch.device:
+        return logits.device
 
     def _logits(self, pairs: Pairs) -> Tensor:
         """(pairs, columns) values whose softmax is each column's fraction of their probability."""
@@ -204,6 +169,12 @@ class Generator(Correction, nn.Module, ABC):
         if pairs.layout is None:
             raise UserError(f"{self.method} also reads the objects; give pairs, boxes, labels and size")
         return pairs.layout
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: str) -> Self:
+        generator = super().from_bytes(data, origin)
+        generator._settle_settings()
+        return generator
 
     def _stored_keys(self) -> dict[str, str]:
         """The name in the file of each key of the state dict."""

@@ -46,10 +46,11 @@ def train_generator(
     """`train_bgan` without saving. `configured` is what [bgan] in the settings file says, to be recorded."""
     cache.manifest("train")  # Refuses a missing or unfinished split.
     train, val = fitting_splits(cache)
-    generator = new_generator(recipe, seed, name).fit(train, val)
+    generator = new_generator(recipe, seed, name).fit_on(train, val)
     if val and val.name in cache.splits():
         generator.changes = count_changes(generator, val)
     requested = recipe.model_dump(exclude_unset=True) | {"name": recipe.name}
+    assert generator.lineage is not None
     generator.lineage = generator.lineage.model_copy(update={"settings": requested, "overridden": configured})
     if changed := recipe.model_dump(exclude_defaults=True):
         generator.remarks.insert(

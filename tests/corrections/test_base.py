@@ -1,7 +1,9 @@
 """What a class gets by deriving from `sbg.Correction`."""
 
 import random
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -62,7 +64,7 @@ def test_a_seed_decides_a_fit_and_the_callers_random_state_is_kept(toy_cache):
     def scores(seed):
         correction = Noisy()
         correction.seed = seed
-        return correction.fit(*fitting_splits(toy_cache)).score(some_pairs(toy_cache))
+        return correction.fit_on(*fitting_splits(toy_cache)).score(some_pairs(toy_cache))
 
     before = torch.get_rng_state(), np.random.get_state()[1].tolist(), random.getstate()
     assert torch.equal(scores(1), scores(1))
@@ -74,12 +76,12 @@ def test_a_seed_decides_a_fit_and_the_callers_random_state_is_kept(toy_cache):
 def test_settings_are_the_plain_attributes_before_the_fit(toy_cache):
     correction = Noisy()
     correction.widths = [8, 4]
-    assert correction.fit(*fitting_splits(toy_cache)).settings == {"scale": 0.5, "widths": "[8, 4]"}
+    assert correction.fit_on(*fitting_splits(toy_cache)).settings == {"scale": 0.5, "widths": "[8, 4]"}
 
 
 @pytest.mark.parametrize("kind", [Noisy, Plain, Uncorrected, Reweight, Dlfe, LogitAdjust])
 def test_a_saved_correction_scores_as_before(toy_cache, tmp_path, kind):
-    fitted = kind().fit(*fitting_splits(toy_cache))
+    fitted = kind().fit_on(*fitting_splits(toy_cache))
     fitted.save(str(tmp_path / "saved"))
     loaded, pairs = kind.load(str(tmp_path / "saved")), some_pairs(toy_cache)
     assert torch.equal(loaded.score(pairs), fitted.score(pairs))
@@ -88,7 +90,7 @@ def test_a_saved_correction_scores_as_before(toy_cache, tmp_path, kind):
 
 
 def test_what_could_not_be_loaded_again_is_not_saved(toy_cache, tmp_path):
-    path, correction = tmp_path / "saved", Plain().fit(*fitting_splits(toy_cache))
+    path, correction = tmp_path / "saved", Plain().fit_on(*fitting_splits(toy_cache))
     correction.save(path)
     saved = path.read_bytes()
     for value, cause in [(nn.Linear(1, 1), "make it in `build`"), (Path(), "Plain.extra cannot be saved")]:
@@ -104,7 +106,7 @@ def test_a_saved_correction_is_refused_on_the_images_that_it_was_fitted_on(toy_c
     class Own(Dlfe):
         method = "own"
 
-    Own().fit(*fitting_splits(toy_cache)).save(tmp_path / "saved")
+    Own().fit_on(*fitting_splits(toy_cache)).save(tmp_path / "saved")
     other = write_toy_cache(tmp_path / "c", [("test", 20)])  # Drawn like the toy cache's train.
     with pytest.raises(sbg.CacheError, match="trained or tuned on 20 of the 20 images"):
         evaluate(other, [Own.load(tmp_path / "saved")])
@@ -141,3 +143,60 @@ def test_probabilities_are_computed_once_and_an_edit_reaches_no_other_correction
 
     results = evaluate(toy_cache, [Vandal(), Plain()])
     assert dict(results.methods["Plain"].seeds[0]) == pytest.approx(dict(results.scores[0]), nan_ok=True)
+
+
+class WithFeatures(sbg.Correction):
+    feature_arrays = frozenset({"union_features"})
+
+    def score(self, pairs):
+        return pairs.probabilities * pairs.features[:, :5].float().exp() * pairs.layout.boxes.mean()
+
+
+def test_a_fitted_correction_gets_its_features_from_the_splits_outside_fit(toy_cache):
+    train, val = fitting_splits(toy_cache)
+    correction = WithFeatures().fit_on(train, val)
+    pairs, labels = next(iter(val))
+    assert correction.score(pairs).shape == (len(labels), 5)
+    assert fitting_splits(toy_cache)[1].evaluate([correction])[0].headline > 50
+
+
+def test_a_fitted_correction_is_called_on_a_models_full_features(tmp_path):
+    image = partial(toy_image, feature_width=40)
+    cache = Cache(write_toy_cache(tmp_path / "c", [("train", 60), ("test", 1)], image, feature_width=16))
+    WithFeatures().fit_on(*fitting_splits(cache)).save(tmp_path / "saved")
+    correction, given = WithFeatures.load(tmp_path / "saved"), image(np.random.default_rng(1), 0)
+    logits, features = torch.tensor(given["logits"]), torch.tensor(given["union_features"])
+    objects = {"pairs": given["pairs"], "boxes": given["gt_boxes"], "labels": given["gt_labels"]}
+    cached = Pairs.from_part(next(cache.parts("test", {"union_features"})), cache.header, torch.device("cpu"))
+    torch.testing.assert_close(
+        correction(logits, features, size=given["size"], **objects), correction.score(cached)
+    )
+    with pytest.raises(UserError, match="trained with union features"):
+        correction(logits, size=given["size"], **objects)
+
+
+def test_a_correction_that_is_a_module_keeps_its_own_forward(toy_cache):
+    class Network(sbg.Correction, nn.Module):
+        def forward(self, probabilities):
+            return probabilities**2
+
+        def score(self, pairs):
+            return self(pairs.probabilities)
+
+    assert evaluate(toy_cache, [network := Network()]).methods["Network"].mean(("R", 50)) > 0
+    assert not network.training
+
+
+def test_fit_is_the_users_own_function_and_names_fit_on_if_it_is_called_alone(toy_cache):
+    class Sized(Plain):
+        def fit(self, train, val):
+            self.width = self.header.feature_width
+
+    with pytest.raises(UserError, match="call its `fit_on"):
+        Sized().fit(*fitting_splits(toy_cache))
+
+
+def test_an_object_of_another_class_is_told_to_derive(toy_cache):
+    other = SimpleNamespace(method="other", seed=None, feature_arrays=frozenset(), score=Plain().score)
+    with pytest.raises(UserError, match=r"derive it from sbg\.Correction"):
+        evaluate(toy_cache, [other])

@@ -30,7 +30,7 @@ def test_the_counts_are_those_of_a_loop(toy_cache, tmp_path):
 def test_weights_that_know_nothing_of_a_pair_are_no_gain(toy_cache):
     """The toy model's probabilities are the frequencies, so a lifted rare predicate wins on every pair."""
     train, val = fitting_splits(toy_cache)
-    reweight = Reweight().fit(train, val)
+    reweight = Reweight().fit_on(train, val)
     reweight.counts = reweight.counts * reweight.counts.new_tensor([100, 100, 100, 1, 1])
     changes = count_changes(reweight, val)
     assert changes[0].changed == 0

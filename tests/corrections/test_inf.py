@@ -14,7 +14,7 @@ from tests.evaluate.generated import draw_image, draw_images, keep_best, make_he
 
 def fitted(path, header, train):
     cache = write_split(path / "cache.zarr", header, "train", train)
-    return Inf().fit(*fitting_splits(cache))
+    return Inf().fit_on(*fitting_splits(cache))
 
 
 def pairs_of(path, header, images):

@@ -5,6 +5,7 @@ import torch
 
 from sbg.cache_schema import Cache, Header, make_record
 from sbg.cache_schema.header import BACKGROUND
+from sbg.corrections import Correction
 from sbg.importing.writer import CacheWriter
 from sbg.pairs import Pairs
 
@@ -101,18 +102,15 @@ def write_cache(path, header, splits=("train", "val", "test"), count=30, **optio
     return Cache(path)
 
 
-class Sharpened:
-    """A correction from outside sbg, with every optional member but `ceilings`."""
+class Sharpened(Correction):
+    """A correction from outside sbg that needs no fit."""
 
-    feature_arrays = frozenset()
+    is_fitted = True
     remarks = ("kept its starting point",)
     history = ({"iteration": 0, "loss": 2.0, "val A": 30.0}, {"iteration": 9, "loss": 1.0})
 
     def __init__(self, header, method="own", seed=0, strength=1.0):
         self.header, self.method, self.seed, self.strength = header, method, seed, strength
-
-    def with_strength(self, strength):
-        return Sharpened(self.header, self.method, self.seed, strength)
 
     def score(self, pairs: Pairs):
         lift = torch.arange(1, self.header.num_predicates + 1) ** (self.strength * (1 + self.seed / 4))

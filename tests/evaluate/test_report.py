@@ -8,7 +8,6 @@ import pytest
 from sbg.evaluate import evaluate
 from sbg.evaluate.examples import find_changes
 from sbg.evaluate.grid import show_results
-from sbg.evaluate.rows import as_correction
 from sbg.evaluate.text import write_csv
 from tests.evaluate.generated import Sharpened, draw_images, make_header, write_cache, write_split
 
@@ -66,7 +65,7 @@ def test_figures_show_names_as_they_are(run):
 def test_examples_are_what_they_claim(run):
     _, cache, results = run
     before, after = results.scores[0], results.scores[-1]
-    fixed, broke = find_changes(cache, "test", as_correction(Sharpened(HEADER)), before, after)
+    fixed, broke = find_changes(cache, "test", Sharpened(HEADER), before, after)
     assert fixed.rows - broke.rows == (after.ranks["graph"] < 100).sum() - (before.ranks["graph"] < 100).sum()
     assert min(len(fixed.examples), len(broke.examples)) >= 2
     assert all(each.before != each.predicate == each.after for each in fixed.examples)

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 import torch
 
-from sbg import Cache, UserError
+from sbg import Cache, Correction, UserError
 from sbg.evaluate import LogitAdjust, Reweight, Uncorrected, evaluate, score_parts
-from sbg.train_bgan import load_generators, train_bgan
+from sbg.train_bgan import BalancedGenerator, load_generators, train_bgan
 from tests.evaluate.generated import Sharpened, draw_image, keep_best, make_header, write_cache, write_split
 from tests.toy_outputs import folder_contents
 
@@ -142,3 +142,30 @@ def test_different_test_sets_never_share_a_row(tmp_path, sbg):
     ]
     for name in ("table.csv", "table.md", "table.tex"):
         assert "set 2 (" in (tmp_path / name).read_text()
+
+
+def test_seeds_share_a_row_whatever_their_fits_choose(cache):
+    class Tuned(Correction):
+        strength = 1.0
+
+        def fit(self, train, val):
+            self.strength = self.settings["chosen"] = 0.5 * self.seed
+
+        def score(self, pairs):
+            return pairs.probabilities
+
+    seeds = [Tuned() for _ in range(3)]
+    for seed, correction in enumerate(seeds):
+        correction.seed = seed
+    assert len(evaluate(cache, seeds).methods["Tuned"].seeds) == 3
+
+
+def test_a_seed_that_fell_back_to_none_stays_in_the_mean(tmp_path, monkeypatch):
+    cache = write_cache(tmp_path / "cache.zarr", HEADER, count=15)
+    monkeypatch.setattr(
+        BalancedGenerator, "_fall_back_if_worse", lambda self, _: setattr(self, "strength", float(self.seed))
+    )
+    trained = [train_bgan(cache, seed=seed, iterations=1) for seed in (0, 1)]
+    for generators in (trained, load_generators(cache), [trained[0], load_generators(cache)[1]]):
+        assert [generator.strength for generator in generators] == [0, 1]
+        assert len(evaluate(cache, generators).methods["sbg-balanced"].seeds) == 2

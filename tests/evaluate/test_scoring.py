@@ -158,8 +158,12 @@ def test_sampled_sgdet_pairs_are_refused():
 )
 def test_a_correction_that_returns_no_scores_is_refused(spoil, message):
     header = make_header()
-    correction = Sharpened(header)
-    correction.score = lambda pairs: spoil(Uncorrected().score(pairs))
+
+    class Spoilt(Sharpened):
+        def score(self, pairs):
+            return spoil(pairs.probabilities)
+
+    correction = Spoilt(header)
     with pytest.raises(UserError, match=message):
         score_parts(header, [Part.join(as_records(header, draw_images(header, 3)))], [correction])
 

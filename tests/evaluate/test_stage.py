@@ -158,7 +158,7 @@ def test_logit_adjustment_is_the_best_on_val(cache):
     counts = cache.predicate_counts()
     rivals = [LogitAdjust(HEADER, counts, tau, kind) for tau in (0, 0.5, 1) for kind in ("uniform", "zero")]
     chosen, *others = score_parts(
-        HEADER, cache.parts("val"), [LogitAdjust().fit(*fitting_splits(cache)), *rivals]
+        HEADER, cache.parts("val"), [LogitAdjust().fit_on(*fitting_splits(cache)), *rivals]
     )
     assert chosen.headline >= max(each.headline for each in others) > others[0].headline
 
@@ -178,7 +178,7 @@ def test_untrained_and_absent_predicates_are_named(tmp_path):
 
     records = as_records(header, images)
     own = np.concatenate([probabilities(header, each)[each.pair_labels == 2, 1] for each in records])
-    assert Dlfe().fit(*fitting_splits(cache)).frequencies[1:].tolist() == pytest.approx([own.mean(), 1])
+    assert Dlfe().fit_on(*fitting_splits(cache)).frequencies[1:].tolist() == pytest.approx([own.mean(), 1])
 
 
 @pytest.mark.parametrize("form", ["list", "background", "names"])

@@ -232,10 +232,10 @@ def test_what_needs_the_logits_of_train_is_refused(sbg, refused, imported, split
     train, _ = fitting_splits("cache.zarr")
     for read in (lambda pairs: pairs.logits.mean(), lambda pairs: torch.cat([pairs.probabilities])):
         with pytest.raises(UserError, match="has no logits"):
-            Fitted(lambda train, read=read: [read(pairs) for pairs, _ in train]).fit(train, None)
+            Fitted(lambda train, read=read: [read(pairs) for pairs, _ in train]).fit_on(train, None)
     assert next(train.parts()).logits is None
     counted = Fitted(lambda train: sum(y[y > 0].bincount(minlength=5) for x, y in train))
-    assert counted.fit(train, None).values[1:].tolist() == train.counts.tolist()
+    assert counted.fit_on(train, None).values[1:].tolist() == train.counts.tolist()
     assert "inf" in sbg("eval", "--method", "inf", "--no-report")
 
 
