@@ -1,9 +1,9 @@
-"""`train-bgan` and `eval` against the first release, on one cache which that release wrote.
+"""`train-bgan` and `eval` against an earlier release, on one cache which that release wrote.
 
-python -m benchmarks.against_release OUT [--gqa DATA]
+python -m benchmarks.against_release OUT [--gqa DATA] [--release COMMIT] [--repeats N]
 
-With DATA, the folder gqa200, the cache is gqa-layout's. Without, it is generated at VG150's size (11 GB), and
-has a generator of recipe paper for `eval` too. The cache is kept in OUT. It needs a git clone, and Linux.
+With DATA, the folder gqa200, the cache is gqa-layout's. Without, it is generated at VG150's size (11 GB).
+The cache is kept in OUT. Each repeat trains another seed. It needs a git clone, and Linux.
 """
 
 import io
@@ -20,7 +20,6 @@ import pandas as pd
 
 from benchmarks.scale import REPORTING_PEAK, VG150
 
-RELEASE = "2e0f82a"
 ROOT = Path(__file__).parents[1]
 
 
@@ -53,38 +52,46 @@ def write_cache(release, folder, gqa):
     else:
         program = f"from benchmarks.generated_cache import write_cache; write_cache('cache.zarr', {VG150})"
         python(release, folder, program)
-        sbg(release, folder, "train-bgan", "--recipe=paper", "--iterations=50")
 
 
-def measure(code, cache, folder):
+def measure(code, cache, folder, seed, recipes):
+    """The seconds and peak memory of each command, and each recipe's mean of A@50 and A@100 on test."""
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(cache, folder / "cache.zarr", copy_function=os.link)
-    costs = {command: sbg(code, folder, command) for command in ("train-bgan", "eval")}
-    table = pd.read_csv(folder / "results/summary.csv", index_col="method")
-    return costs, table.loc["sbg-balanced", ["A@50", "A@100"]].mean()
+    rows = []
+    for recipe in recipes:
+        shutil.rmtree(folder / "cache.zarr/generators", ignore_errors=True)
+        training = sbg(code, folder, "train-bgan", f"--recipe={recipe}", f"--seed={seed}")
+        scoring = sbg(code, folder, "eval")
+        table = pd.read_csv(folder / "results/summary.csv", index_col="method")
+        score = table.loc[f"sbg-{recipe}", ["A@50", "A@100"]].mean()
+        rows += [(recipe, "train-bgan", *training, score), (recipe, "eval", *scoring, score)]
+    return pd.DataFrame(rows, columns=["recipe", "command", "seconds", "GB", "A"])
 
 
 @click.command(help=__doc__)
 @click.argument("out", type=click.Path(resolve_path=True, path_type=Path))
 @click.option("--gqa", type=click.Path(exists=True, resolve_path=True, path_type=Path))
-def main(out, gqa):
-    release, source = out / RELEASE, out / ("gqa-layout" if gqa else "generated")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+@click.option("--release", "commit", default="9aa3267", show_default=True)
+@click.option("--recipe", "recipes", multiple=True, default=["balanced", "paper"], show_default=True)
+@click.option("--repeats", default=3, show_default=True)
+def main(out, gqa, commit, recipes, repeats):
+    release, source = out / commit, out / ("gqa-layout" if gqa else "generated")
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(release, filter="data")
     if not source.exists():
         write_cache(release, source, gqa)
-    (before, old_score), (now, score) = (
-        measure(code, source / "cache.zarr", out / f"{source.name}-{name}")
+    runs = pd.concat(
+        measure(code, source / "cache.zarr", out / f"{source.name}-{name}", seed, recipes).assign(code=name)
+        for seed in range(repeats)
         for name, code in (("release", release), ("now", ROOT))
     )
-    for command, (seconds, peak) in now.items():
-        old_seconds, old_peak = before[command]
-        print(
-            f"{command}: {old_seconds:.0f} s and {old_peak} GB, now {seconds:.0f} s and {peak} GB: "
-            f"{old_seconds / seconds:.2f} times as fast"
-        )
-    print(f"mean of A@50 and A@100 on test: {old_score:.2f}, now {score:.2f}")
+    least = runs.pivot_table(["seconds", "GB"], ["recipe", "command"], "code", aggfunc="min")
+    least["ratio"] = least["seconds", "now"] / least["seconds", "release"]
+    print(f"The least of {repeats} runs:\n{least.round(2)}")
+    scores = runs[runs["command"] == "eval"].groupby(["recipe", "code"])["A"].agg(["mean", "min", "max"])
+    print(f"The mean of A@50 and A@100 on test, over the seeds:\n{scores.round(2)}")
 
 
 if __name__ == "__main__":

@@ -65,14 +65,13 @@ class FeatureMap(nn.Module):
         self.tokens, self.padding = tokens, tokens * width - feature_width
         self.encoder = nn.Sequential()
         for _ in range(layers):
-            self.encoder.append(
-                nn.TransformerEncoderLayer(width, heads, 2 * width, dropout=0, batch_first=True)
-            )
+            self.encoder.append(nn.TransformerEncoderLayer(width, heads, 2 * width, dropout=0))
         self.output = nn.Linear(tokens * width, classes)
 
     def forward(self, features: Tensor) -> Tensor:
         tokens = functional.pad(features, (0, self.padding)).unflatten(1, (self.tokens, -1))
-        return self.output(self.encoder(tokens).flatten(1))
+        encoded = self.encoder(tokens.transpose(0, 1))  # (tokens, rows, width)
+        return self.output(encoded.transpose(0, 1).flatten(1))
 
 
 @torch.no_grad()
