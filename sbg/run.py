@@ -1,6 +1,9 @@
 """`sbg run`: every stage that is missing or out of date, from the detector to the table."""
 
+from collections.abc import Sequence
+
 from sbg.console import note
+from sbg.corrections import Correction
 from sbg.errors import UserError
 from sbg.evaluate import Results
 from sbg.project.check import Outdated, current_cache, outdated, why_out_of_date
@@ -12,13 +15,16 @@ from sbg.project.stages import RESULTS, STAGES, Stage
 from sbg.settings import Settings, set_detector_weights
 
 
-def run(settings: Settings, *, force: bool = False, command: str | None = None) -> Results:
+def run(
+    settings: Settings, *, force: bool = False, methods: Sequence[Correction] = (), command: str | None = None
+) -> Results:
     """Bring the project of `settings` up to date, and return its results on the test split.
 
     What is made again keeps the options that it was given, unless their entries have been edited since.
 
     Args:
         force: replace trained weights and extracted splits that are out of date, rather than refuse.
+        methods: corrections of your own, which are fitted and scored beside the others.
         command: the command line, for run.json.
     """
     configured_recipe(settings.bgan)  # Refuses wrong entries before the long work.
@@ -35,8 +41,8 @@ def run(settings: Settings, *, force: bool = False, command: str | None = None) 
         # Weights that were missing may have come out otherwise than those that the cache was made from.
         _announce(project, [each for each in stale if each.output.place not in announced], force)
         wanted = [*(each.output for each in stale), *(output for output in outputs if output.lineage is None)]
-        if wanted:
-            made[stage] = stage.make(Request(project, wanted, stage.options, force, command))
+        if wanted or (stage is RESULTS and methods):
+            made[stage] = stage.make(Request(project, wanted, stage.options, force, command, methods))
             project = project.refreshed()
         if detector and detector.exists() and settings.path:
             set_detector_weights(settings.path, detector)

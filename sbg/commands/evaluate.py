@@ -7,10 +7,11 @@ import click
 from sbg.commands.options import (
     FILE,
     FOLDER,
-    SEED,
+    Methods,
     cache_option,
     command_line,
     config_option,
+    method_options,
     optional_settings,
     show_device,
     tensorboard_option,
@@ -22,15 +23,12 @@ from sbg.commands.options import (
 @cache_option
 @click.option("--split", default="test", show_default=True, help="The split to score.")
 @click.option("--out", type=FOLDER, help="Where the results go.  [default: results, or results/SPLIT]")
-@click.option(
-    "--method",
-    "addresses",
-    metavar="FILE.py:CLASS|inf",
-    multiple=True,
-    help="Fit and score a correction of your own, or Inf. Its row stays in later tables. May be repeated.",
+@method_options(
+    "Fit and score a correction of your own, or Inf. Its row stays in later tables. May be repeated."
 )
-@click.option("--seed", "seeds", type=SEED, multiple=True, help="For each --method. May be repeated.")
-@click.option("--fresh", is_flag=True, help="Leave out the rows that earlier runs of --method left.")
+@click.option(
+    "--fresh", is_flag=True, help="Leave out the rows of earlier runs of --method, and use no saved fit."
+)
 @click.option(
     "--strength",
     "strengths",
@@ -54,8 +52,7 @@ def command(
     cache: str | None,
     split: str,
     out: Path | None,
-    addresses: tuple[str, ...],
-    seeds: tuple[int, ...],
+    methods: Methods,
     fresh: bool,
     strengths: tuple[float, ...],
     dlfe_c: Path | None,
@@ -64,11 +61,7 @@ def command(
     wmap: bool | None,
 ) -> None:
     """Score the model, the dataset-level corrections and every generator of a cache."""
-    if seeds and not addresses:
-        raise click.UsageError("--seed is for --method; generators get theirs from `sbg train-bgan --seed`")
-
     from sbg.evaluate.grid import show_results
-    from sbg.evaluate.methods import load_method
     from sbg.project.project import Project
     from sbg.project.scoring import evaluate_project, results_folder
 
@@ -79,13 +72,14 @@ def command(
         Project(settings),
         split,
         out,
-        [each for address in dict.fromkeys(addresses) for each in load_method(address, seeds)],
+        methods.load(),
         strengths=strengths,
         dlfe_frequencies=dlfe_c,
         groups=groups,
         report=report,
         wmap=wmap,
         keep_methods=not fresh,
+        refit=fresh,
         command=command_line(),
     )
     show_results(results, out, with_groups=groups is not None)

@@ -1,13 +1,18 @@
 """Options that several commands share, and how they combine with `sbg.toml`."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from sbg.errors import UserError
 from sbg.training_log import tensorboard
 
 if TYPE_CHECKING:
+    from sbg.corrections import Correction
     from sbg.settings import Settings
 
 DEFAULT_CONFIG = Path("sbg.toml")
@@ -42,6 +47,85 @@ tensorboard_option = click.option(
     expose_value=False,
     help="Log the training to this folder, for TensorBoard.",
 )
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, str]:
+    """The KEY=VALUE of each `--set`."""
+    settings = {}
+    for key, equals, value in (assignment.partition("=") for assignment in assignments):
+        if not equals:
+            raise UserError(f"--set {key}: give KEY=VALUE, as in alpha=1")
+        settings[key.strip().replace("-", "_")] = value.strip()
+    return settings
+
+
+@dataclass(frozen=True)
+class Methods:
+    """The values of `method_options`."""
+
+    addresses: tuple[str, ...]
+    name: str | None
+    assignments: tuple[str, ...]
+    seeds: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        for option, value in (("--seed", self.seeds), ("--name", self.name), ("--set", self.assignments)):
+            if value and not self.addresses:
+                raise click.UsageError(
+                    f"{option} is for --method; generators get theirs from `sbg train-bgan`"
+                )
+        if self.name is not None and (len(self.addresses) > 1 or "@" in self.name or not self.name.strip()):
+            raise click.UsageError("--name needs exactly one --method, and a name without @")
+
+    def load(self) -> list["Correction"]:
+        """Run the user's files, and make a correction for each method and seed."""
+        from sbg.evaluate.methods import load_method
+
+        settings = parse_assignments(self.assignments)
+        return [
+            correction
+            for address in self.addresses
+            for correction in load_method(address, self.seeds, self.name, settings)
+        ]
+
+
+def method_options(
+    help: str, metavar: str = "FILE.py:CLASS|inf", multiple: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add --method, --name, --set and --seed to a command, which receives them as one argument `methods`.
+
+    Args:
+        multiple: whether the command takes more than one method or seed.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @click.option("--method", "addresses", metavar=metavar, multiple=True, help=help)
+        @click.option("--name", help="The row of --method.  [default: its `method`, with any --set]")
+        @click.option(
+            "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting of --method."
+        )
+        @click.option(
+            "--seed",
+            "seeds",
+            type=SEED,
+            multiple=True,
+            help="The seed of --method." + " May be repeated." * multiple,
+        )
+        @wraps(command)
+        def with_methods(
+            addresses: tuple[str, ...],
+            name: str | None,
+            assignments: tuple[str, ...],
+            seeds: tuple[int, ...],
+            **others: Any,
+        ) -> None:
+            if not multiple and max(len(addresses), len(seeds)) > 1:
+                raise click.UsageError("this command takes only one --method and one --seed")
+            command(methods=Methods(tuple(dict.fromkeys(addresses)), name, assignments, seeds), **others)
+
+        return with_methods
+
+    return decorate
 
 
 def show_device() -> None:

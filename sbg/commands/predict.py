@@ -11,8 +11,10 @@ from sbg.commands.options import (
     FIRST_NUMBER,
     FOLDER,
     TASK,
+    Methods,
     cache_option,
     config_option,
+    method_options,
     optional_settings,
     show_device,
     synonyms_option,
@@ -62,6 +64,7 @@ _SCORE = click.FloatRange(0, 1)
 )
 @click.option("--graphml", is_flag=True, help="Also write <stem>.graphml.")
 @click.option("--generator", type=FILE, help="A generator's file.  [default: the cache's sbg-balanced]")
+@method_options("A correction of your own, or Inf, in place of the generator.", multiple=False)
 @click.option("--strength", type=float, help="Of the generator.  [default: the most that did no harm on val]")
 @click.option("--no-generator", is_flag=True, help="Give the model's own graph.")
 @click.option(
@@ -79,6 +82,7 @@ def command(
     min_score: float | None,
     graphml: bool,
     no_generator: bool,
+    methods: Methods,
     pair: tuple[int, int] | None,
     config: Path | None,
     cache: str | None,
@@ -103,7 +107,11 @@ def command(
     files = list_images(images)
     show_device()
     predictor = load_predictor(
-        optional_settings(config, cache), boxes=given, corrected=not no_generator, **model
+        optional_settings(config, cache),
+        boxes=given,
+        corrected=not no_generator,
+        method=next(iter(methods.load()), None),
+        **model,
     )
     for remark in predictor.remarks:
         note(remark)

@@ -5,8 +5,10 @@ from pathlib import Path
 import click
 
 from sbg.commands.options import (
+    Methods,
     command_line,
     config_option,
+    method_options,
     project_settings,
     show_device,
     tensorboard_option,
@@ -16,8 +18,9 @@ from sbg.commands.options import (
 @click.command("run")
 @config_option
 @click.option("--force", is_flag=True, help="Replace weights and caches that are out of date.")
+@method_options("Also fit and score a correction of your own, or Inf. May be repeated.")
 @tensorboard_option
-def command(config: Path | None, force: bool) -> None:
+def command(config: Path | None, force: bool, methods: Methods) -> None:
     """Do whatever is missing or out of date, from the detector to the table."""
     settings = project_settings(config)
 
@@ -25,4 +28,4 @@ def command(config: Path | None, force: bool) -> None:
     from sbg.run import run
 
     show_device()
-    show_results(run(settings, force=force, command=command_line()), settings.results)
+    show_results(run(settings, force=force, methods=methods.load(), command=command_line()), settings.results)

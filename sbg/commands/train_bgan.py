@@ -9,10 +9,10 @@ from sbg.commands.options import (
     cache_option,
     config_option,
     optional_settings,
+    parse_assignments,
     show_device,
     tensorboard_option,
 )
-from sbg.errors import UserError
 
 
 @click.command("train-bgan")
@@ -46,11 +46,7 @@ def command(
     from sbg.project.generators import train_generators
     from sbg.project.project import Project
 
-    options: dict[str, object] = {"iterations": iterations}
-    for key, equals, value in (assignment.partition("=") for assignment in assignments):
-        if not equals:
-            raise UserError(f"--set {key}: give KEY=VALUE, as in alpha=1")
-        options[key.strip().replace("-", "_")] = value.strip()
+    options = {"iterations": iterations, **parse_assignments(assignments)}
     settings = optional_settings(config, cache)
     show_device()
     train_generators(current_cache(Project(settings)), settings.bgan, recipe, name, seeds, options)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, SupportsFloat
+from typing import Any, ClassVar, Self, SupportsFloat
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from sbg.files import replacing
 from sbg.metrics.scorer import Scorer
 from sbg.pairs import Layout, Pairs
 from sbg.training_log import log_scalars
+from sbg.user_code import UserCode
 
 _PLAIN = str | int | float | tuple | list | dict
 
@@ -59,11 +60,13 @@ class Correction(Scorer):
     curve_strengths: Sequence[float] = (0, 0.5, 1, 2, 4)
     is_scored_on_request = True
     is_fitted = False
+    _default_method: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not hasattr(cls, "method"):
-            cls.method = cls.__name__
+        # A name that was chosen is inherited, and one that is only a class's name is not.
+        if "method" not in vars(cls) and getattr(cls, "method", None) in (None, cls._default_method):
+            cls.method = cls._default_method = cls.__name__
 
     def build(self) -> None:
         """Make untrained `nn.Module`s from `header` and the settings. `load` calls it, as `fit` should."""
@@ -77,7 +80,8 @@ class Correction(Scorer):
         self.header = train.header
         train = replace(train, features=frozenset(self.feature_arrays), uses={})
         val = val and replace(val, features=train.features, uses=train.uses)
-        with seeded(self.seed or 0, pick_device()):
+        code, settings = UserCode.of(type(self)), self.requested_settings.values()
+        with code.watching_named_files(settings), code.running(), seeded(self.seed or 0, pick_device()):
             self.fit(train, val)
         for module in (self, *vars(self).values()):
             if isinstance(module, nn.Module):

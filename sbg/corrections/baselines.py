@@ -196,3 +196,9 @@ class LogitAdjust(Correction):
         frequencies = counts / counts.sum() * (len(counts) if self.background == "uniform" else 1)
         offsets = torch.where(counts > 0, -self.strength * frequencies.log(), 0).float()
         return torch.cat([offsets.new_zeros(int(self.header.has_background)), offsets])
+
+
+def new_baselines(header: Header, dlfe_frequencies: Path | str | None = None) -> list[Correction]:
+    """The corrections that every table has. `dlfe_frequencies` is a JSON file with DLFE's `c`."""
+    dlfe = Dlfe.from_json(header, dlfe_frequencies) if dlfe_frequencies else Dlfe()
+    return [Uncorrected(), LogitAdjust(), dlfe, Reweight()]

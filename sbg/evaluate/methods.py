@@ -1,136 +1,138 @@
-"""The methods of `--method`: loading one, and keeping its rows when the others are scored again."""
+"""The corrections that `--method` names, with the name and the settings that the command line gives them."""
 
+import ast
 import inspect
-import os
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
-import xxhash
-
-from sbg.cache_schema import Lineage
-from sbg.cache_schema.lineage import split_key
 from sbg.corrections import Correction, Inf
+from sbg.corrections.base import seeded
+from sbg.devices import pick_device
 from sbg.errors import UserError
-from sbg.evaluate.results import Results
-from sbg.evaluate.rows import require_correction
 from sbg.evaluate.text import listed
-from sbg.metrics.scores import Scores
+from sbg.user_code import UserCode
 
-_ON_REQUEST = {kind.method: kind for kind in (Inf,)}
+_KINDS_OF_SETTING = {
+    "true or false": (bool,),
+    "a number": (int, float),
+    "a list": (list, tuple),
+    "a dictionary": (dict,),
+}
 
 
-def load_method(address: str, seeds: Sequence[int] = ()) -> list[Correction]:
+def load_method(
+    address: str, seeds: Sequence[int] = (), name: str | None = None, settings: Mapping[str, str] = {}
+) -> list[Correction]:
     """An instance of `FILE.py:CLASS` for each seed. Without seeds, one with its class's seed, or 0.
 
-    The name of a built-in that is not in every table gives one instance, as it draws nothing at random.
+    The address `inf` gives one instance of `Inf`, since that draws nothing at random.
+
+    Args:
+        name: its row in tables. Default: its `method`, followed by any `settings`.
+        settings: as text. Each is a plain attribute or an argument of its `__init__`.
     """
-    if address in _ON_REQUEST:
-        return [_ON_REQUEST[address]()]
+    if address == Inf.method:
+        if settings or name:
+            raise UserError(f"{address} has no settings and keeps its name; leave out --set and --name")
+        return [Inf()]
+    kind = _load_class(address)
+    with UserCode.of(kind).running():
+        defaults = _defaults(kind) if settings else {}
+        values = {key: _parsed(address, key, text, defaults) for key, text in sorted(settings.items())}
+        requests = [values | {"seed": seed} for seed in sorted(set(seeds))] or [values]
+        corrections = [_made(kind, request) for request in requests]
+    listing = ", ".join(f"{key}={value}" for key, value in values.items())
+    for correction in corrections:
+        correction.seed = correction.seed or 0
+        correction.requested_settings = correction.requested_settings | values
+        correction.method = name or (f"{correction.method} ({listing})" if values else correction.method)
+        if values and not name and "@" in listing:
+            raise UserError(
+                f"the row would be called {correction.method!r}, but @ marks a strength; give --name"
+            )
+    return corrections
+
+
+def _load_class(address: str) -> type[Correction]:
     file, _, name = address.rpartition(":")
     if not file or not name.isidentifier():
         raise UserError(
-            f"--method {address}: give the file and the class, as in mine.py:Mine, or"
-            f" {listed([*_ON_REQUEST])}; the other built-in methods are scored without it"
+            f"--method {address}: give the file and the class, as in mine.py:Mine, or "
+            f"{listed([Inf.method])}; the other built-in methods are scored without it"
         )
-    module = _import(Path(file).expanduser())
-    kind: Any = vars(module).get(name)
-    if not isinstance(kind, type):
-        found = [
-            key
-            for key, each in vars(module).items()
-            if inspect.isclass(each) and each.__module__ == module.__name__
-        ]
+    module = UserCode.run_script(Path(file).expanduser())
+    if not isinstance(kind := vars(module).get(name), type):
+        classes = (value for value in vars(module).values() if isinstance(value, type))
+        found = [kind.__name__ for kind in classes if kind.__module__ == module.__name__]
         raise UserError(f"{file} has no class {name}; it has {listed(found) if found else 'none'}")
+    if not issubclass(kind, Correction):
+        raise UserError(f"{address} is not a correction; derive it from sbg.Correction")
+    return kind
+
+
+def _arguments(kind: type[Correction]) -> dict[str, Any]:
+    """The named arguments of the class's `__init__`, each with its default or None."""
+    return {
+        name: None if argument.default is argument.empty else argument.default
+        for name, argument in list(inspect.signature(kind.__init__).parameters.items())[1:]
+        if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
+    }
+
+
+def _defaults(kind: type[Correction]) -> dict[str, Any]:
+    """The settings that `--set` may change, with their defaults."""
+    example: object = kind
+    with suppress(UserError):  # An argument of `__init__` may have no default.
+        example = _made(kind, {})
+    attributes = dict(inspect.getmembers_static(example))
+    fixed = {"method", *dir(Correction)} - ({"strength"} if attributes["strength"] is not None else set())
+    return {
+        name: value
+        for name, value in (attributes | _arguments(kind)).items()
+        if name not in fixed and not name.startswith("_")
+        if value is None or isinstance(value, str | int | float | tuple | list | dict)
+    }
+
+
+def _parsed(address: str, key: str, text: str, defaults: Mapping[str, Any]) -> Any:
+    """`text` as a value of the same kind as the setting's default."""
+    if key not in defaults:
+        raise UserError(
+            f"{address} has no setting {key!r}; it has {listed(sorted(defaults)) if defaults else 'none'}"
+        )
+    default = defaults[key]
+    value: Any = text
+    if not isinstance(default, str):
+        with suppress(ValueError, SyntaxError, TypeError):
+            value = ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+    for kind, types in _KINDS_OF_SETTING.items():
+        if type(default) in types and type(value) not in (*types, type(None)):
+            raise UserError(f"--set {key}={text}: {address} has {key} = {default!r}; give {kind}")
+    return type(default)(value) if type(default) in (float, list, tuple) and value is not None else value
+
+
+def _made(kind: type[Correction], values: Mapping[str, Any]) -> Correction:
+    """An instance with `values` as the arguments of `__init__`, or else as attributes."""
+    arguments = {key: value for key, value in values.items() if key in _arguments(kind)}
+    attributes = {key: value for key, value in values.items() if key not in arguments or key == "seed"}
     try:
-        inspect.signature(kind).bind()
+        inspect.signature(kind).bind(**arguments)
     except TypeError as error:
-        raise UserError(f"{address} is made without arguments, but is {error}; give it a default") from None
-    instances = [kind() for _ in set(seeds) or [0]]
-    for instance, seed in zip(
-        instances, sorted(set(seeds)) or [require_correction(instances[0]).seed or 0], strict=True
-    ):
-        vars(instance)["seed"] = seed
-    return list(map(require_correction, instances))
+        raise UserError(
+            f"{kind.__name__} is made without arguments, but is {error}; give it a default, or use --set"
+        ) from None
+    with ExitStack() as stack, seeded(values.get("seed", kind.seed) or 0, pick_device()):
+        # `__init__` may assign a default and derive something from it. It must see the given value instead.
+        for key, value in attributes.items():
+            stack.enter_context(patch.object(kind, key, _constant(value), create=True))
+        correction = kind(**arguments)
+    vars(correction).update(attributes)
+    return correction
 
 
-def source_of(correction: Correction, folder: Path) -> dict[str, str] | None:
-    """None unless it `is_requested`. Else a user's `file`, from `folder`, and its `digest`, if it has one."""
-    kind = type(correction)
-    if not correction.is_scored_on_request:
-        return None
-    with suppress(TypeError, OSError, ValueError):  # A notebook has no file, and another drive no way to it.
-        file = Path(inspect.getfile(kind))
-        return {
-            "file": Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix(),
-            "digest": _digest(file),
-        }
-    return {}
-
-
-def edited_source(folder: Path, rows: Sequence[dict[str, Any]]) -> str | None:
-    """Which file of the `rows` of a lineage has changed, in words. A missing one has not."""
-    for source in (row["source"] for row in rows if row.get("source")):
-        file = (folder.resolve() / source["file"]).resolve()
-        if file.is_file() and _digest(file) != source["digest"]:
-            return f"{file} has changed"
-    return None
-
-
-def earlier_rows(
-    folder: Path, splits: dict[str, str], scored: Sequence[Correction]
-) -> tuple[list[tuple[Scores, dict[str, Any]]], list[str], Lineage]:
-    """The rows of `--method` in `folder` that still hold, with their records; notes; and their lineage.
-
-    Their code is not run again, since sbg never loads code that the command line does not name.
-
-    Args:
-        splits: the present digest of each split that is used, as a lineage names it.
-        scored: the corrections that are scored now, which replace rows of their names.
-    """
-    try:
-        earlier = Results.load(folder)
-    except UserError:
-        return [], [], Lineage()
-    lineage = earlier.lineage or Lineage()
-    names = {each.method for each in scored}
-    has_same_splits = all(lineage.inputs.get(name) == digest for name, digest in splits.items())
-    kept, notes = [], []
-    for scores, row in zip(earlier.scores, lineage.settings.get("rows", ()), strict=False):
-        if row.get("source") is None or names & {row["name"], scores.method}:
-            continue
-        if change := edited_source(folder, [row]) if has_same_splits else "the cache's splits have changed":
-            notes.append(f"{row['name']} is left out, as {change}; score it again with --method.")
-        else:
-            kept.append((scores, row))
-            notes += [f"{row['name']} is kept from an earlier run; --fresh leaves it out.", *row["remarks"]]
-    used = {split_key(split): digest for split, digest in lineage.splits.items()}
-    return (
-        kept,
-        list(dict.fromkeys(notes)),
-        Lineage(inputs=used, images=lineage.images) if kept else Lineage(),
-    )
-
-
-def _import(path: Path) -> ModuleType:
-    """Run a file as Python would run a script, with its neighbours importable, but not as `__main__`."""
-    if not path.is_file():
-        raise UserError(f"{path}: no such file; give --method the path of a Python file")
-    module = ModuleType(f"sbg_method_{xxhash.xxh32_hexdigest(bytes(path.resolve()))}")
-    module.__file__ = str(path.resolve())
-    try:
-        # From the source, since Python's bytecode cache misses an edit that keeps the size and the second.
-        code = compile(path.read_bytes(), module.__file__, "exec")
-    except SyntaxError as error:
-        raise UserError(f"{path}, line {error.lineno}: {error.msg}; fix the file") from None
-    sys.modules[module.__name__] = module
-    sys.path.append(str(path.resolve().parent))
-    exec(code, vars(module))
-    return module
-
-
-def _digest(file: Path) -> str:
-    return xxhash.xxh3_64_hexdigest(file.read_bytes())
+def _constant(value: Any) -> property:
+    """An attribute that keeps `value`, whatever is assigned to it."""
+    return property(lambda _: value, lambda _, assigned: None)

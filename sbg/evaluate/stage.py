@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from PIL import Image
 
 from sbg.cache_schema import Cache, Coverage, Header, Lineage, Part
@@ -21,35 +20,34 @@ from sbg.console import progress
 from sbg.corrections import (
     CannotFitError,
     Correction,
-    Dlfe,
-    LogitAdjust,
-    Reweight,
-    Uncorrected,
     fitting_splits,
 )
+from sbg.corrections.baselines import new_baselines
 from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.corrections.names import check_name
 from sbg.devices import naming_a_full_gpu, pick_device
 from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.groups import read_groups
-from sbg.evaluate.methods import earlier_rows, source_of
+from sbg.evaluate.kept_rows import KeptRows, kept_rows, record_of, remarks_of
 from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, TALLIES_FILE, Results
 from sbg.evaluate.rows import (
     at_strengths,
     name_rows,
     require_correction,
     require_distinct,
-    settings_of,
     strength_curves,
 )
+from sbg.evaluate.saved_fits import fit_or_reuse
 from sbg.evaluate.table import tables_made_from
 from sbg.evaluate.text import listed, one_line, write_csv
 from sbg.files import replacing_together
 from sbg.metrics.open_images import is_open_images
 from sbg.metrics.scores import Scores
-from sbg.metrics.scoring import allowed_rankings, score_rankings, with_exact_k
+from sbg.metrics.scoring import allowed_rankings, score_rankings
 from sbg.overlap.splits import require_unseen
+from sbg.watched_files import digest_file, recorded
 
+_LOCK_FILE = ".sbg-lock"
 _REPORT_FILES = ("report.html", "tradeoff.svg", "per_predicate.svg", "training.svg")
 
 
@@ -67,6 +65,7 @@ def evaluate(
     wmap: bool | None = None,
     model: str | None = None,
     keep_methods: bool = False,
+    refit: bool = False,
     find_image: Callable[[str], Image.Image | None] | None = None,
     lineage: Lineage | None = None,
     command: str | None = None,
@@ -83,6 +82,7 @@ def evaluate(
         wmap: whether to add Open Images' wmAP and weighted score. Default: if the predicates are its own.
         model: what the tables call the model. Default: what the cache calls it.
         keep_methods: keep the rows of a user's own methods that `out` holds, as far as they are current.
+        refit: fit the corrections of `--method` again, even if the cache holds a current fit.
         find_image: gives the image with an id of `split`, or None, for the report to show its examples on.
         lineage, command: what the caller knows of the inputs, and the command line, both to be recorded.
     """
@@ -101,10 +101,11 @@ def evaluate(
     if folder is not None:
         _check_folder(folder, split)
     predicate_groups = read_groups(groups, header.predicates[1:]) if groups else None
-    # Read now, because a file may be edited while its class is fitted.
-    sources = {id(each): source_of(each, folder or Path()) for each in given}
-    dlfe = Dlfe.from_json(header, dlfe_frequencies) if dlfe_frequencies else Dlfe()
-    baselines, notes = _fit(cache, given, [Uncorrected(), LogitAdjust(), dlfe, Reweight()])
+    read_files = {Path(path): digest_file(Path(path)) for path in (dlfe_frequencies, groups) if path}
+    baselines = new_baselines(header, dlfe_frequencies)
+    for correction in given:
+        fit_or_reuse(correction, cache, refit)
+    baselines, notes = _fit_baselines(cache, baselines)
     named = name_rows(given)
     rows = [*baselines, *named, *at_strengths(named, strengths)]
     require_distinct(rows)
@@ -119,37 +120,47 @@ def evaluate(
     scored = dict(zip(jobs, ranked, strict=True))
     scores = [scored[id(row)] for row in rows]
 
-    origins = {
-        row.method: {"name": each.method, "source": sources[id(each)]}
-        for each, row in zip(given, named, strict=True)
-    }
-    records = [_record(row, origins, command) for row in rows]
+    names = {row.method: correction.method for correction, row in zip(given, named, strict=True)}
+    records = [
+        record_of(row, names.get(row.method.partition("@")[0], row.method), folder or Path(), command)
+        for row in rows
+    ]
     lineage = _lineage(cache, split, rows, dlfe_frequencies, lineage or Lineage())
-    notes += [remark for row in rows for remark in _remarks(row)]
-    if keep_methods and folder:
-        kept, kept_notes, parent = earlier_rows(folder, _split_digests(cache, split), [*given, *rows])
-        scores = _joined(scores, [each for each, _ in kept])
-        records, notes = [*records, *(record for _, record in kept)], [*notes, *kept_notes]
-        lineage = lineage.derived_from(parent).with_images(parent.fitted_on)
-
+    if read_files:
+        options = {"files": recorded(read_files, folder or Path()), "command": command}
+        lineage = lineage.model_copy(update={"settings": lineage.settings | {"options": options}})
     counts = cache.predicate_counts()
-    results = Results(
-        model=model or header.model,
-        task=header.task,
-        split=split,
-        ground_truth_digest=manifest.ground_truth,
-        predicates=header.predicates[1:],
-        train_counts=None if counts is None else counts.tolist(),
-        notes=[one_line(line) for line in (*notes, *_notes(cache, split, rows, scores))],
-        scores=scores,
-        test_set=digest(np.sort(cache.images(split)[:, 0]).tolist()),
-        lineage=lineage.model_copy(update={"settings": lineage.settings | {"rows": records}}),
-        warnings=warnings,
-    ).with_groups(predicate_groups)
-    if folder:
+
+    def results_with(kept: KeptRows) -> Results:
+        joined, parent = kept.after(scores), kept.lineage
+        lines = [*notes, *(remark for row in rows for remark in remarks_of(row)), *kept.notes]
+        record = lineage.model_copy(
+            update={"settings": lineage.settings | {"rows": [*records, *kept.records]}}
+        )
+        return Results(
+            model=model or header.model,
+            task=header.task,
+            split=split,
+            ground_truth_digest=manifest.ground_truth,
+            predicates=header.predicates[1:],
+            train_counts=None if counts is None else counts.tolist(),
+            notes=[one_line(line) for line in (*lines, *_notes(cache, split, rows, joined))],
+            scores=joined,
+            test_set=digest(np.sort(cache.images(split)[:, 0]).tolist()),
+            lineage=record.derived_from(parent).with_images(parent.fitted_on),
+            warnings=warnings,
+        ).with_groups(predicate_groups)
+
+    if folder is None:
+        return results_with(KeptRows())
+    # Runs of a job array end at the same time, and each must keep the rows that the others have written.
+    with FileLock(folder / _LOCK_FILE):
+        _check_folder(folder, split)
+        kept = kept_rows(folder, _split_digests(cache, split), records) if keep_methods else KeptRows()
+        results = results_with(kept)
         # Figures and joined tables of an earlier run must not sit beside this run's tables.
-        names = [*tables_made_from(folder), *_REPORT_FILES, *FURTHER_FILES, RUN_FILE, *TABLE_FILES]
-        with replacing_together(folder, names) as scratch:
+        files = [*tables_made_from(folder), *_REPORT_FILES, *FURTHER_FILES, RUN_FILE, *TABLE_FILES]
+        with replacing_together(folder, files) as scratch:
             _write_tables(results, scratch, command)
             if report:
                 from sbg.evaluate.report import write_report  # matplotlib is slow to import
@@ -202,46 +213,16 @@ def _check_request(cache: Cache, split: str, corrections: Sequence[Correction]) 
             )
 
 
-def _fit(
-    cache: Cache, given: Sequence[Correction], baselines: Sequence[Correction]
-) -> tuple[list[Correction], list[str]]:
+def _fit_baselines(cache: Cache, baselines: Sequence[Correction]) -> tuple[list[Correction], list[str]]:
     """Fit all that are not fitted. Returns the baselines that the cache allows, and a note for each other."""
     splits, notes = fitting_splits(cache), []
-    for each in (*given, *baselines):
+    for baseline in baselines:
         try:
-            if not each.is_fitted:
-                each.fit_on(*splits)
+            if not baseline.is_fitted:
+                baseline.fit_on(*splits)
         except CannotFitError as error:
-            if each not in baselines:
-                raise UserError(f"{each.method} cannot be fitted: {error}") from None
-            notes.append(f"{each.method} is left out: {error}.")
-    return [each for each in baselines if each.is_fitted], notes
-
-
-def _remarks(row: Correction) -> list[str]:
-    name = row.method if row.seed is None else f"{row.method}, seed {row.seed}"
-    return [f"{name}: {remark}" for remark in row.remarks]
-
-
-def _record(row: Correction, origins: dict[str, dict[str, Any]], command: str | None) -> dict[str, Any]:
-    """What run.json says of a row. One of a user's own may outlive this run, and so says more."""
-    strength = {} if row.strength is None else {"strength": row.strength}
-    settings = settings_of(row) | strength | dict(row.settings)  # With what `fit` has chosen.
-    record: dict[str, Any] = {"method": row.method, "seed": row.seed, "settings": settings}
-    origin = origins.get(row.method) or origins.get(row.method.rpartition("@")[0])
-    if origin and origin["source"] is not None:
-        record |= origin | {"command": command, "remarks": _remarks(row)}
-    return record
-
-
-def _joined(scores: list[Scores], earlier: list[Scores]) -> list[Scores]:
-    """`scores`, and `earlier` ones of the same split."""
-    ground_truth, has_wmap = scores[0].ground_truth, scores[0].open_images is not None
-    kept = (
-        replace(each, ground_truth=ground_truth, open_images=each.open_images if has_wmap else None)
-        for each in earlier
-    )
-    return with_exact_k([*scores, *kept])
+            notes.append(f"{baseline.method} is left out: {error}.")
+    return [baseline for baseline in baselines if baseline.is_fitted], notes
 
 
 def _split_digests(cache: Cache, split: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from sbg.cache_schema import Lineage
 from sbg.errors import UserError
 from sbg.pairs import Pairs
+from sbg.user_code import UserCode
 
 
 class Scorer:
@@ -41,7 +42,7 @@ class Scorer:
         raise UserError(f"{self.method} has no `score`; write one that returns (pairs, P) scores")
 
 
-def checked_scores(
+def score_pairs(
     scorer: Scorer, pairs: Pairs, shape: tuple[int, int], device: torch.device, image_of: Callable[[int], str]
 ) -> tuple[Tensor, Tensor]:
     """Score at least one pair, and refuse scores that cannot be ranked.
@@ -53,7 +54,8 @@ def checked_scores(
     Returns:
         The (pairs, P) float32 scores, and each pair's highest.
     """
-    scores = scorer.score(pairs)
+    with UserCode.of(type(scorer)).running():
+        scores = scorer.score(pairs)
     if not isinstance(scores, Tensor | np.ndarray):
         raise UserError(f"{scorer.method} gave {type(scores).__name__} for scores; return a {shape} tensor")
     if scores.shape != shape:

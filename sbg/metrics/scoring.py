@@ -16,7 +16,7 @@ from sbg.errors import UserError
 from sbg.metrics.matching import relation_indices
 from sbg.metrics.open_images import PREDICATES_PER_PAIR, TripletLog
 from sbg.metrics.ranking import Ranker
-from sbg.metrics.scorer import Scorer, checked_scores
+from sbg.metrics.scorer import Scorer, score_pairs
 from sbg.metrics.scores import Scores
 from sbg.metrics.tallies import MAX_K, GroundTruth, Ranking
 from sbg.pairs import CopiedPairs, Pairs
@@ -106,7 +106,7 @@ class ImageBatch:
         memo = self._memos.setdefault((correction.method.partition("@")[0], correction.seed), {})
         pairs = CopiedPairs(self._pairs, correction.feature_arrays, memo)
         shape = (len(self.part.pairs), self._header.num_predicates)
-        return checked_scores(correction, pairs, shape, self._device, self._image_of)
+        return score_pairs(correction, pairs, shape, self._device, self._image_of)
 
     def _image_of(self, pair: int) -> str:
         return f"image {self.part.image_ids[self.part.images_of('pair')[pair]]}"

@@ -5,10 +5,13 @@ from pathlib import Path
 
 from sbg import starter
 from sbg.cache_schema import Cache
-from sbg.corrections import fitting_splits
+from sbg.corrections import Correction, fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
+from sbg.corrections.names import check_name
 from sbg.datasets import load_dataset
 from sbg.errors import UserError
+from sbg.evaluate.rows import require_correction
+from sbg.evaluate.saved_fits import fit_or_reuse
 from sbg.models import SceneGraphModel, load_model, load_weights
 from sbg.models.checkpoint.config import read_config
 from sbg.models.detectors.class_matching import read_synonyms
@@ -16,7 +19,7 @@ from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.predictor import Predictor, require_same_model
-from sbg.project.check import out_of_date, require_current
+from sbg.project.check import current_cache, out_of_date, require_current
 from sbg.project.project import Project
 from sbg.project.stages import GENERATOR, MODEL
 from sbg.settings import DetectorSettings, ModelSettings, Settings, Task, load_settings
@@ -38,6 +41,7 @@ def load_predictor(
     task: Task | None = None,
     boxes: BoxesFile | None = None,
     generator: Path | str | None = None,
+    method: Correction | None = None,
     corrected: bool = True,
     strength: float | None = None,
     detector: Path | str | None = None,
@@ -52,6 +56,8 @@ def load_predictor(
         boxes: what will be given, which decides the task of a checkpoint that states none.
         generator: a generator's file. By default, the one trained in the cache of `settings`, if validation
             showed a gain.
+        method: a correction of your own, in place of the generator. Unless it is fitted, it is fitted on
+            the cache of `settings`.
         corrected: False leaves the generator out.
         strength: of the generator. By default, the greatest that was more often right than wrong on val.
         detector: a hub name or a folder. It finds the objects of an image that comes without boxes.
@@ -69,6 +75,8 @@ def load_predictor(
             raise UserError(f"{path}: no such file; check the path")
     if not corrected and strength is not None:
         raise UserError("--strength is the generator's; leave it out, or --no-generator")
+    if method and (generator or not corrected):
+        raise UserError("--method takes the place of the generator; leave out --generator and --no-generator")
     named = load_generator(generator) if generator else None
     given_task = "predcls" if detector else _task_of(boxes)
     model, task = _load_model(settings, checkpoint, model_config, dictionary, task, given_task, named)
@@ -80,21 +88,23 @@ def load_predictor(
         remarks.append(_STARTER_REMARK)
         own: Generator | None = load_generator(starter.GENERATOR)
     else:
-        cache = Cache.find(settings.cache) if corrected and not named else None
+        cache = Cache.find(settings.cache) if corrected and not (named or method) else None
         own = _cached_generator(cache, settings, model, checkpoint is None) if cache else None
-    chosen = (named or own) if corrected else None
-    if chosen:
+    chosen: Correction | None = None
+    if method:
+        chosen = _fitted_method(method, settings, model, strength)
+    elif corrected and (trained := named or own):
         try:
-            require_same_model(chosen, model)
+            require_same_model(trained, model)
         except UserError as error:
             raise UserError(
                 f"{generator or settings.cache}: {error}, or predict with --no-generator"
             ) from None
         if strength is None:
-            chosen, remark = _for_reading(chosen, cache, is_named=named is not None)
+            chosen, remark = _for_reading(trained, cache, is_named=named is not None)
             remarks += remark
         else:
-            chosen = chosen.with_strength(strength)
+            chosen = trained.with_strength(strength)
     elif strength is not None:
         raise UserError("--strength needs a generator; run `sbg train-bgan`, or name one with --generator")
 
@@ -190,6 +200,23 @@ def _load_detector(
     if own is not None or min_score is not None:
         raise UserError("--synonyms and --detector-score are a hub detector's; name one with --detector")
     return None
+
+
+def _fitted_method(
+    method: Correction, settings: Settings, model: SceneGraphModel, strength: float | None
+) -> Correction:
+    check_name(require_correction(method))
+    if strength is not None and method.strength is None:
+        raise UserError(f"{method.method} has no `strength`; leave out --strength")
+    if not method.is_fitted:
+        cache = current_cache(Project(settings))
+        if cache.header.fingerprints.get("model") != model.fingerprint:
+            raise UserError(
+                f"{method.method} would be fitted on {cache.location}, which was not extracted from the "
+                f"model {model.name}; name that model's cache with --cache"
+            )
+        fit_or_reuse(method, cache)
+    return method if strength is None else method.with_strength(strength)
 
 
 def _cached_generator(

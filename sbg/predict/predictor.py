@@ -11,6 +11,7 @@ from sbg.cache_schema.record import as_numpy
 from sbg.corrections import Correction
 from sbg.devices import exact_convolutions, naming_a_full_gpu, pick_device
 from sbg.errors import UserError
+from sbg.metrics.scorer import score_pairs
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.scoring import no_features, score_in_chunks
@@ -18,7 +19,6 @@ from sbg.pairs import Layout, Pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores
 from sbg.predict.graph import SceneGraph
 from sbg.predict.images import ImageLike, rgb_image
-from sbg.train_bgan import Generator
 
 Labels = Sequence[int | str] | NDArray | Tensor
 
@@ -36,7 +36,7 @@ class Predictor:
     """Images to scene graphs.
 
     Attributes:
-        generator: trained from a cache of `model`, or None for the model's own graph.
+        generator: a correction that was fitted on a cache of `model`, or None for the model's own graph.
         takes_labels: False if given boxes are classified even when they come with labels.
         detector: finds the objects of an image that comes without boxes, in place of the model's own.
         remarks: what its user should know of how it was put together.
@@ -46,16 +46,16 @@ class Predictor:
     def __init__(
         self,
         model: SceneGraphModel,
-        generator: Generator | None = None,
+        generator: Correction | None = None,
         takes_labels: bool = True,
         detector: MatchedDetector | None = None,
         remarks: Sequence[str] = (),
     ) -> None:
         if generator is not None:
             require_same_model(generator, model)
-        device = pick_device()
-        self.model = model.to(device)
-        self.generator = None if generator is None else generator.to(device)
+            if "object_features" in generator.feature_arrays:
+                raise UserError(f"{generator.method} reads object features, which sbg's models do not give")
+        self.model, self.generator = model.to(pick_device()), generator
         self.takes_labels, self.detector, self.remarks = takes_labels, detector, list(remarks)
 
     def __repr__(self) -> str:
@@ -173,6 +173,7 @@ class Predictor:
         whole = None
         if "image_features" in generator.feature_arrays:
             whole = generator.project_union_features(model.image_feature(preprocessed, maps, source)[None])
-        return uncorrected, generator.score(
-            Pairs(logits, features if reads_features else None, layout, whole)
-        )
+        given, shape = Pairs(logits, features if reads_features else None, layout, whole), uncorrected.shape
+        return uncorrected, score_pairs(
+            generator, given, (shape[0], shape[1]), logits.device, lambda _: "this image"
+        )[0]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sbg.cache_schema import Cache
 from sbg.console import say
+from sbg.corrections import Correction
 from sbg.project import outputs
 from sbg.project.generators import train_and_save, train_generators, wanted_recipe
 from sbg.project.outputs import Output
@@ -28,6 +29,7 @@ class Request:
         options: the entries that are also options of the stage's command.
         force: whether it may replace weights and extracted splits.
         command: the command line, for run.json.
+        methods: the user's own corrections, to be scored too.
     """
 
     project: Project
@@ -35,6 +37,7 @@ class Request:
     options: Sequence[str]
     force: bool
     command: str | None
+    methods: Sequence[Correction] = ()
 
     def settings_for(self, output: Output) -> Settings:
         return _with_options(
@@ -94,7 +97,7 @@ def make_results(request: Request) -> "Results":
     from sbg.project.scoring import evaluate_project
 
     return evaluate_project(
-        request.project, "test", request.project.settings.results, command=request.command
+        request.project, "test", request.project.settings.results, request.methods, command=request.command
     )
 
 

@@ -201,14 +201,19 @@ def results_on_test(project: Project) -> Iterator[Output]:
 
 def results_output(project: Project, folder: Path, results: "Results") -> Output:
     """The `results` that lie in the project's `folder`."""
-    from sbg.evaluate.methods import edited_source
+    from sbg.evaluate.kept_rows import edited_file, watching_records
 
     settings, cache, lineage = project.settings, project.cache, legacy.upgraded(results.lineage or Lineage())
     command: tuple[object, ...] = ("eval",) if results.split == "test" else ("eval", "--split", results.split)
-    rows = lineage.settings.get("rows", ())
     edits = (edited_entry(generator, settings) for generator, _ in (read_generators(cache) if cache else ()))
-    flaw = edited_source(folder, rows) or next(filter(None, edits), None)
-    command += tuple(word for row in _method_options(rows) for word in row)
+    flaw, records = next(filter(None, edits), None), watching_records(results)
+    for record in records:
+        if edit := edited_file(folder, record):
+            flaw, records = edit, [record]
+            break
+    # The command that scored the user's method, if there is only one, scores it again.
+    if len(typed := {record["command"] for record in records}) == 1 and None not in typed:
+        command = _without_config(shlex.split(typed.pop())[1:])
     if not (cache and is_own_cache(settings, cache)) and (cache or settings.data is None):
         # An imported cache is scored as it is, so only what it holds can change.
         held = {source.key for source in cache_inputs(project)}
@@ -216,14 +221,13 @@ def results_output(project: Project, folder: Path, results: "Results") -> Output
     return Output(str(folder), command, lineage, flaw=flaw, content=results)
 
 
-def _method_options(rows: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """The options of `sbg eval` that score the user's own methods again, as they were typed."""
-    options = []
-    for row in rows:
-        words = shlex.split(row.get("command") or "")
-        words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        options += [pair for pair in pairwise(words) if pair[0] in ("--method", "--seed")]
-    return list(dict.fromkeys(options))
+def _without_config(words: list[str]) -> tuple[str, ...]:
+    """The words of a command as it was typed. Advice adds its own --config, and must drop no row."""
+    return tuple(
+        word
+        for before, word in pairwise(["", *words])
+        if "--config" not in (before, word.partition("=")[0]) and word != "--fresh"
+    )
 
 
 def kept_options(project: Project, *lineages: Lineage | None) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from sbg.corrections import Correction
 from sbg.datasets import Scene, read_image
 from sbg.errors import UserError
 from sbg.evaluate import Results, evaluate
+from sbg.evaluate.kept_rows import watching_records
+from sbg.legacy.results import watched_files
 from sbg.project.check import current_cache, outdated_in, require_current, why_out_of_date
 from sbg.project.lineages import record
 from sbg.project.outputs import results_output
@@ -23,6 +25,7 @@ from sbg.project.records import is_own_cache, model_name, read_cache_lineage
 from sbg.project.stages import GENERATOR, RESULTS
 from sbg.settings import DEFAULT_CONFIG, Settings, load_settings
 from sbg.train_bgan import load_generators
+from sbg.watched_files import changed_file
 
 
 def results_folder(settings: Settings, split: str) -> Path:
@@ -30,13 +33,19 @@ def results_folder(settings: Settings, split: str) -> Path:
     return settings.results if split == "test" else settings.results / split
 
 
+def cache_with_current_generators(project: Project) -> Cache:
+    """The settings' cache. It is refused if it, or one of its generators, is out of date."""
+    cache = current_cache(project)
+    for stale in outdated_in(project, GENERATOR):
+        raise stale.refusal()
+    return cache
+
+
 def evaluate_project(
     project: Project, split: str, out: Path, methods: Sequence[Correction] = (), **options: Any
 ) -> Results:
     """Score the settings' cache with all its generators, and `methods`. `options` are those of `evaluate`."""
-    settings, cache = project.settings, current_cache(project)
-    for stale in outdated_in(project, GENERATOR):
-        raise stale.refusal()
+    settings, cache = project.settings, cache_with_current_generators(project)
     corrections, lineage = [*load_generators(cache), *methods], record(project, RESULTS)
     if "cache" not in settings.overridden:
         made_from = read_cache_lineage(cache.header) if is_own_cache(settings, cache) else None
@@ -85,7 +94,7 @@ def load_current_results(folders: Sequence[Path]) -> dict[Path, Results]:
 
 def _checked(folder: Path, results: Results) -> Results:
     if results.lineage is None or results.lineage.owner is None:
-        return results
+        return _with_edits_as_warnings(folder, results)
     config = (folder / results.lineage.owner).resolve()
     if config.is_file():
         settings = load_settings(config)
@@ -93,9 +102,9 @@ def _checked(folder: Path, results: Results) -> Results:
         usual = Settings()
         settings = Settings(cache=str(config.with_name(usual.cache)), results=config.parent / usual.results)
     else:
-        return results
+        return _with_edits_as_warnings(folder, results)
     if results_folder(settings, results.split).resolve() != folder.resolve():
-        return results
+        return _with_edits_as_warnings(folder, results)
     project = Project(settings)
     is_own = project.cache and is_own_cache(settings, project.cache)
     if is_own:
@@ -105,3 +114,13 @@ def _checked(folder: Path, results: Results) -> Results:
     return (
         replace(results, model=model_name(settings, project.cache)) if project.cache and is_own else results
     )
+
+
+def _with_edits_as_warnings(folder: Path, results: Results) -> Results:
+    """Results outside a project's own folder are not refused, but a table says what has changed since."""
+    warnings = [
+        f"{record.get('name', 'The table')} was scored before {path.name} was edited."
+        for record in watching_records(results)
+        if (path := changed_file(watched_files(record), folder))
+    ]
+    return replace(results, warnings=[*results.warnings, *dict.fromkeys(warnings)])

@@ -93,15 +93,15 @@ class BalancedRecipe(Recipe):
         return self.model_copy(update={"iterations": min(max(needed, _FEWEST_ITERATIONS), self.iterations)})
 
 
-_DEFAULTS = {recipe.name: recipe for recipe in (BalancedRecipe(), PaperRecipe())}
+DEFAULT_RECIPES = {recipe.name: recipe for recipe in (BalancedRecipe(), PaperRecipe())}
 
 
 def resolve_recipe(recipe: Recipe | str, settings: Mapping[str, Any] = {}) -> Recipe:
     """`recipe`, or the one of that name, with those `settings` that are not None. They may be text."""
     if isinstance(recipe, str):
-        if recipe not in _DEFAULTS:
-            raise UserError(f"there is no recipe {recipe!r}; choose {' or '.join(sorted(_DEFAULTS))}")
-        recipe = _DEFAULTS[recipe]
+        if recipe not in DEFAULT_RECIPES:
+            raise UserError(f"there is no recipe {recipe!r}; choose {' or '.join(sorted(DEFAULT_RECIPES))}")
+        recipe = DEFAULT_RECIPES[recipe]
     given = {key: value for key, value in settings.items() if value is not None}
     known = [key for key in type(recipe).model_fields if key != "name"]
     if unknown := [key for key in given if key not in known]:

@@ -3,12 +3,19 @@
 import json
 import shlex
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 
+from sbg import Cache
+from sbg.evaluate import stage
+from sbg.evaluate.methods import load_method
+from tests.evaluate.generated import Sharpened
 from tests.toy_outputs import write_toy_cache
 
 pytestmark = pytest.mark.usefixtures("in_toy_folder")
@@ -66,8 +73,11 @@ def test_its_row_outlives_the_next_eval_without_its_code_being_run(sbg, file):
     assert rows().empty
 
 
-def test_giving_it_again_replaces_all_its_seeds(sbg):
+def test_seeds_of_separate_runs_join_one_row_until_the_code_changes(sbg, file):
     sbg(*EVAL, *METHOD, "--seed", 1, "--seed", 2)
+    assert "mine with seed 1 is kept" in sbg(*EVAL, *METHOD, "--seed", 2, "--seed", 3)
+    assert rows("summary.csv")["seeds"].tolist() == [3]
+    file.write_text(MINE.replace("1 + 3", "1 + 2"))
     sbg(*EVAL, *METHOD)
     assert set(rows()["seed"]) == {0}
 
@@ -75,7 +85,9 @@ def test_giving_it_again_replaces_all_its_seeds(sbg):
 def test_a_row_does_not_outlive_its_file(sbg, refused, file):
     sbg(*EVAL, *METHOD)
     file.write_text(MINE.replace("1.5", "0.5"))
-    assert "my idea.py has changed" in refused("table", "results")
+    line = refused("table", "results")
+    assert "my idea.py has changed" in line
+    assert "`sbg eval --no-report --method 'my idea.py:Mine'`" in line
     assert "mine is left out" in sbg(*EVAL)
     assert rows().empty
 
@@ -93,7 +105,7 @@ def test_a_row_does_not_outlive_a_split(sbg, split):
 @pytest.mark.parametrize(
     ("scores", "cause"),
     [
-        ("pairs.logits.softmax(1)", "shape (960, 6); return (960, 5)"),
+        ("pairs.logits.softmax(1)", "shape (12, 6); return (12, 5)"),
         ("pairs.logits[:, 1:]", "negative or not finite"),
         ("pairs.probabilities / 0", "negative or not finite"),
         ("pairs.probabilities * torch.nan", "negative or not finite"),
@@ -157,3 +169,100 @@ def test_run_json_makes_the_table_again(sbg):
     sbg("train-bgan", "--name", short["method"], "--seed", short["seed"], *chosen)
     sbg(*shlex.split(run["command"])[1:])
     assert Path("results/metrics.csv").read_bytes() == table
+
+
+def methods():
+    return pd.read_csv("results/summary.csv")["method"].tolist()[4:]
+
+
+def test_a_sweep_is_a_loop_that_ends_in_one_table(sbg):
+    for power in (0.5, 1):
+        sbg(*EVAL, *METHOD, "--set", f"power={power}")
+    sbg(*EVAL, *METHOD, "--set", "power=0", "--name", "flat")
+    assert sorted(methods()) == ["flat", "mine (power=0.5)", "mine (power=1.0)"]
+    run = json.loads(Path("results/run.json").read_text())
+    assert [row["settings"]["power"] for row in run["rows"][4:]] == [0, 1, 0.5]
+
+
+SETTINGS = """
+import sbg
+
+class Mine(sbg.Correction):
+    steps, is_on, label, widths, path, strength = 1, False, "a", (1, 2), None, 1
+
+    def __init__(self, rate=0.1, seed=0):
+        self.width = 4
+        self.derived = [rate, self.width * self.steps, seed]
+
+    def score(self, pairs):
+        return pairs.probabilities
+"""
+
+
+def test_set_reaches_attributes_and_arguments_before_anything_is_derived_from_them(file):
+    file.write_text(SETTINGS)
+    given = {"steps": "3", "is_on": "true", "label": "007", "widths": "[4, 5]", "path": "a b.npy"}
+    given |= {"rate": "1e-3", "width": "8", "strength": "0.5"}
+    (made,) = load_method(METHOD[1], [7], "named", given)
+    assert [getattr(made, key) for key in given if key != "rate"] == [
+        3,
+        True,
+        "007",
+        (4, 5),
+        "a b.npy",
+        8,
+        0.5,
+    ]
+    assert (made.derived, made.seed, made.method) == ([0.001, 24, 7], 7, "named")
+    assert (type(made).steps, type(made)().width) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--set", "stepz=1"], 'has no setting \'stepz\'; it has "derived", "is_on"'),
+        (["--set", "steps=many"], "give a number"),
+        (["--set", "is_on=2"], "give true or false"),
+        (["--set", "seed=2"], "has no setting 'seed'"),
+        (["--set", "steps"], "give KEY=VALUE"),
+        (["--name", "reweight"], "like a built-in"),
+        (["--name", "both", "--method", "inf"], "exactly one --method"),
+    ],
+)
+def test_a_wrong_setting_or_name_is_refused(refused, file, options, cause):
+    file.write_text(SETTINGS)
+    assert cause in refused(*EVAL, *METHOD, *options)
+
+
+def test_a_subclass_has_its_own_name_unless_its_parent_chose_one(file):
+    file.write_text(
+        SETTINGS + "class Child(Mine): pass\nclass Named(Mine): method = 'x'\nclass Last(Named): pass"
+    )
+    assert [load_method(f"{file}:{name}")[0].method for name in ("Mine", "Child", "Last")] == [
+        "Mine",
+        "Child",
+        "x",
+    ]
+
+
+def test_a_namesake_from_another_class_does_not_replace_a_row(sbg, file):
+    file.write_text(MINE + "class Mild(Mine):\n    power = 0.1\n")
+    for name, other in [("Mine", None), ("Mild", "Mine"), ("Mine", "Mild")]:
+        sbg(*EVAL, "--method", f"{file}:{name}")
+        assert methods() == ["mine", *[f"mine (my idea.py:{other})"] * bool(other)]
+
+
+def test_runs_that_end_together_keep_each_others_rows(monkeypatch):
+    both_have_scored, record_of = threading.Barrier(2), stage.record_of
+
+    def waiting(row, *others):
+        if row.is_scored_on_request:
+            both_have_scored.wait(timeout=60)
+        return record_of(row, *others)
+
+    monkeypatch.setattr(stage, "record_of", waiting)
+    rivals = [Sharpened(Cache("cache.zarr").header, name) for name in "ab"]
+    run = partial(stage.evaluate, "cache.zarr", out="results", report=False, keep_methods=True)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, [rivals[:1], rivals[1:]]))
+    assert sorted(methods()) == ["a", "b"]

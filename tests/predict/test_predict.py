@@ -247,3 +247,31 @@ def test_missing_input_is_named(refused):
     assert "no.png: no such image" in refused("predict", "no.png", "--out", "out", *given("no.png"))
     assert "empty: no images" in refused("predict", "empty", "--out", "out", *given("no.png"))
     assert "no pair 0 7" in refused("predict", "new.png", "--out", "out", "--pair", 0, 7, *given("new.png"))
+
+
+OWN_METHOD = """
+import sbg, torch
+
+class Favourite(sbg.Correction):
+    feature_arrays, predicate = frozenset({"union_features"}), 0
+
+    def fit(self, train, val):
+        self.factors = 1 + 1e9 * (torch.arange(len(train.counts)) == self.predicate)
+
+    def score(self, pairs):
+        assert pairs.features.shape[1] == self.header.feature_width
+        return pairs.probabilities * self.factors
+"""
+
+
+def test_a_method_takes_the_place_of_the_generator_and_shares_its_fit_with_eval(sbg, refused):
+    Path("mine.py").write_text(OWN_METHOD)
+    method = "--method", "mine.py:Favourite", "--set", "predicate=2", "--name", "third"
+    sbg("predict", "new.png", "--boxes", "boxes.json", *method)
+    graph = read("graphs/new.json")
+    assert graph["method"] == "third"
+    assert {entry["predicate"] for entry in graph["relations"]} == {Cache("cache.zarr").header.predicates[3]}
+    assert "is not fitted again" in sbg("eval", "--no-report", *method)
+    assert "has no `strength`" in refused("predict", "new.png", *method, "--strength", 1)
+    assert "takes the place of" in refused("predict", "new.png", *method, "--no-generator")
+    assert "not extracted from the model" in refused("predict", "new.png", *method, "--checkpoint", "starter")

@@ -6,14 +6,15 @@ import pytest
 
 from sbg import Cache, load_settings
 from sbg.datasets.synthetic import write_scenes
-from sbg.train_bgan import BalancedGenerator, BalancedRecipe, load_generators
+from sbg.train_bgan import BalancedRecipe, load_generators
+from sbg.train_bgan.recipes import DEFAULT_RECIPES
 from tests.project.album import QUICK, edit_settings, saved_split, write_times
 from tests.toy_outputs import write_toy_cache
 
 
 @pytest.fixture(autouse=True)
 def quick_default(monkeypatch):
-    monkeypatch.setattr(BalancedGenerator, "recipe", BalancedRecipe(iterations=2))
+    monkeypatch.setitem(DEFAULT_RECIPES, "balanced", BalancedRecipe(iterations=2))
 
 
 def rewritten(before):
@@ -103,3 +104,14 @@ def test_an_imported_cache_is_never_replaced(album, sbg, refused):
     Path("sbg.toml").write_text("")
     assert "sbg-balanced" in sbg("run")
     assert Cache("cache.zarr").manifest("train").images == 9
+
+
+def test_run_scores_a_method_even_if_all_else_is_up_to_date(in_toy_folder, sbg):
+    Path("sbg.toml").write_text("")
+    Path("mine.py").write_text(
+        "import sbg\nclass Mine(sbg.Correction):\n    power = 1\n"
+        "    def score(self, pairs): return pairs.probabilities ** self.power"
+    )
+    sbg("run")
+    assert "squared" in sbg("run", "--method", "mine.py:Mine", "--set", "power=2", "--name", "squared")
+    assert "squared" in sbg("run").partition("up to date")[2]

@@ -15,7 +15,8 @@ import pytest
 from click.testing import CliRunner
 
 from sbg.cli import main
-from sbg.train_bgan import BalancedGenerator, BalancedRecipe
+from sbg.train_bgan import BalancedRecipe
+from sbg.train_bgan.recipes import DEFAULT_RECIPES
 from tests.project.album import QUICK, edit_settings, saved_split
 from tests.toy_outputs import save_npz, toy_image
 
@@ -285,7 +286,7 @@ class ImportMachine(Machine):
 
 @pytest.fixture(autouse=True)
 def quick_default(monkeypatch):
-    monkeypatch.setattr(BalancedGenerator, "recipe", BalancedRecipe(iterations=2, width=8))
+    monkeypatch.setitem(DEFAULT_RECIPES, "balanced", BalancedRecipe(iterations=2, width=8))
     monkeypatch.setattr("sbg.project.data._SETTLING_NANOSECONDS", 0)
 
 

@@ -1,0 +1,151 @@
+"""The rows of `--method` that stay in a results folder when the other rows are scored again.
+
+Their ranks are carried over. Their code is not run, since sbg runs only code that the command line names.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sbg.cache_schema import Lineage
+from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.lineage import split_key
+from sbg.corrections import Correction
+from sbg.errors import UserError
+from sbg.evaluate.results import Results
+from sbg.evaluate.rows import settings_of
+from sbg.legacy.results import watched_files
+from sbg.metrics.scores import Scores
+from sbg.metrics.scoring import with_exact_k
+from sbg.user_code import UserCode
+from sbg.watched_files import changed_file, recorded
+
+Record = dict[str, Any]
+"""What run.json says of a row."""
+
+
+class KeptRows(NamedTuple):
+    """The earlier rows that still hold, notes on them and on the others, and what they were fitted on."""
+
+    scores: Sequence[Scores] = ()
+    records: Sequence[Record] = ()
+    notes: Sequence[str] = ()
+    lineage: Lineage = Lineage()
+
+    def after(self, scores: list[Scores]) -> list[Scores]:
+        """This run's `scores`, followed by the kept ones."""
+        ground_truth, has_wmap = scores[0].ground_truth, scores[0].open_images is not None
+        kept = (
+            replace(row, ground_truth=ground_truth, open_images=row.open_images if has_wmap else None)
+            for row in self.scores
+        )
+        return with_exact_k([*scores, *kept])
+
+
+def record_of(row: Correction, name: str, folder: Path, command: str | None) -> Record:
+    """The record of a row. One that may be kept also says how to tell that it is out of date.
+
+    Args:
+        name: its `method`, without the settings and the strength that the table has added.
+    """
+    strength = {} if row.strength is None else {"strength": row.strength}
+    settings = settings_of(row) | strength | dict(row.settings)  # With what `fit` has chosen.
+    record: Record = {"method": row.method, "seed": row.seed, "settings": settings}
+    if not row.is_scored_on_request:
+        return record
+    code = UserCode.of(type(row))
+    script = "".join(recorded({code.script: ""}, folder)) if code.script else None
+    return record | {
+        "name": name,
+        "script": script,
+        "files": recorded(code.files, folder),
+        "request": digest(repr(sorted(settings_of(row).items()))),
+        "command": command,
+        "remarks": remarks_of(row),
+    }
+
+
+def remarks_of(row: Correction) -> list[str]:
+    name = row.method if row.seed is None else f"{row.method}, seed {row.seed}"
+    return [f"{name}: {remark}" for remark in row.remarks]
+
+
+def watching_records(results: Results) -> list[Record]:
+    """The records that may watch files: those of kept rows, and that of `--dlfe-c` and `--groups`."""
+    settings = (results.lineage or Lineage()).settings
+    return [
+        record for record in (*settings.get("rows", ()), settings.get("options", {})) if "command" in record
+    ]
+
+
+def edited_file(folder: Path, record: Record) -> str | None:
+    """Which file behind a row of the results in `folder` has changed, in words."""
+    path = changed_file(watched_files(record), folder)
+    return f"{path} has changed" if path else None
+
+
+def kept_rows(folder: Path, splits: Mapping[str, str], scored: Sequence[Record]) -> KeptRows:
+    """The rows of `--method` in `folder` that are still current, and that this run does not replace.
+
+    Args:
+        splits: the present digest of each split that is used, as a lineage names it.
+        scored: the records of this run's rows.
+    """
+    try:
+        earlier = Results.load(folder)
+    except UserError:
+        return KeptRows()
+    lineage = earlier.lineage or Lineage()
+    has_same_splits = all(lineage.inputs.get(name) == digest for name, digest in splits.items())
+    kept, notes = [], []
+    for scores, record in zip(earlier.scores, lineage.settings.get("rows", ()), strict=False):
+        if "name" not in record:
+            continue
+        name, change = record["name"], edited_file(folder, record)
+        namesakes = [row for row in scored if {name, scores.method} & {row.get("name"), row["method"]}]
+        if namesakes and not change and _is_another_class(folder, record, namesakes):
+            scores, record = _named_by_class(scores, record)
+            name = scores.method.partition("@")[0]
+        elif namesakes:
+            seeds = [row["seed"] for row in namesakes if _is_same_method(record, row)]
+            if not seeds or record["seed"] in seeds or None in (record["seed"], *seeds) or change:
+                continue  # This run replaces it.
+            name += f" with seed {record['seed']}"
+        if change or not has_same_splits:
+            cause = change if has_same_splits else "the cache's splits have changed"
+            advice = f"`{record['command']}`" if record["command"] else "--method"
+            notes.append(f"{name} is left out, as {cause}; score it again with {advice}.")
+        else:
+            kept.append((scores, record))
+            notes += [f"{name} is kept from an earlier run; --fresh leaves it out.", *record["remarks"]]
+    used = {split_key(split): digest for split, digest in lineage.splits.items()}
+    return KeptRows(
+        [scores for scores, _ in kept],
+        [record for _, record in kept],
+        list(dict.fromkeys(notes)),
+        Lineage(inputs=used, images=lineage.images) if kept else Lineage(),
+    )
+
+
+def _is_same_method(earlier: Record, record: Record) -> bool:
+    """Whether two rows differ only in their seed."""
+    return all(earlier.get(key) == record.get(key) for key in ("method", "request", "script"))
+
+
+def _address(record: Record) -> str:
+    return f"{record.get('script')}:{record['settings']['class']}"
+
+
+def _is_another_class(folder: Path, earlier: Record, namesakes: Sequence[Record]) -> bool:
+    """Whether an earlier row only shares its name with this run's. A file that is gone has been renamed."""
+    is_there = earlier.get("script") and (folder.resolve() / earlier["script"]).resolve().is_file()
+    return bool(is_there) and _address(earlier) not in map(_address, namesakes)
+
+
+def _named_by_class(scores: Scores, record: Record) -> tuple[Scores, Record]:
+    """The row with its file and class in its name, so that it stays beside this run's row of that name."""
+    method, at, strength = scores.method.partition("@")
+    suffix = f" ({_address(record).lstrip('./').replace('@', ' ')})"
+    method = method.removesuffix(suffix) + suffix + at + strength
+    return replace(scores, method=method), record | {"method": method}
