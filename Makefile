@@ -37,4 +37,6 @@ starter: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+# The tests score an export with sgbench. It asks for NumPy 1, but works with NumPy 2.
+	$(BIN)/pip install --quiet --no-deps sgbench==1.0.0
 	touch $@

@@ -3,10 +3,10 @@
 from sbg.predict.drawing import draw_graph
 from sbg.predict.files import predict_files
 from sbg.predict.given_boxes import BoxesFile
-from sbg.predict.graph import Relation, SceneGraph
 from sbg.predict.loading import load_predictor
 from sbg.predict.pair_plot import draw_pair
 from sbg.predict.predictor import Predictor
+from sbg.scene_graph import Relation, SceneGraph
 
 __all__ = [
     "BoxesFile",

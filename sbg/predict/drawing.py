@@ -13,8 +13,8 @@ from matplotlib.transforms import Bbox
 from PIL import Image
 
 from sbg.predict.canvas import CHANGED, DPI, GREY, INK, plain_text, save, shortened
-from sbg.predict.graph import Relation, SceneGraph
 from sbg.predict.images import ImageLike, rgb_image
+from sbg.scene_graph import Relation, SceneGraph
 
 MOST_RELATIONS = 10
 _SURE_OBJECT_SCORE = 0.5

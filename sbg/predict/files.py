@@ -15,9 +15,9 @@ from sbg.errors import UserError
 from sbg.files import replacing
 from sbg.predict.drawing import draw_graph
 from sbg.predict.given_boxes import BoxesFile
-from sbg.predict.graph import SceneGraph
 from sbg.predict.pair_plot import draw_pair
 from sbg.predict.predictor import Predictor
+from sbg.scene_graph import SceneGraph
 
 _GRAPH_SUFFIX, _PAIR_SUFFIX, _GRAPHML_SUFFIX = ".graph.png", ".pair.png", ".graphml"
 # Images that cannot be read here. They are picked up to be named, not passed over in silence.

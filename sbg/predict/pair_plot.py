@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sbg.errors import UserError
 from sbg.predict.canvas import CHANGED, GREY, INK, plain_text, save, shortened
-from sbg.predict.graph import SceneGraph
+from sbg.scene_graph import SceneGraph
 
 _MOST_PREDICATES = 12
 _BIAS_COLOUR = "#1f6fc5"

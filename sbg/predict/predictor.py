@@ -17,8 +17,8 @@ from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.scoring import no_features, score_in_chunks
 from sbg.pairs import Layout, Pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores
-from sbg.predict.graph import SceneGraph
 from sbg.predict.images import ImageLike, rgb_image
+from sbg.scene_graph import SceneGraph
 
 Labels = Sequence[int | str] | NDArray | Tensor
 

@@ -39,7 +39,7 @@ def told(results, words):
 def test_the_command_writes_the_same_bytes_twice(cache, sbg, tmp_path):
     for name in ("first", "second"):
         printed = sbg("eval", "--cache", cache.location, "--out", tmp_path / name)
-    files = sorted(path.name for path in (tmp_path / "first").iterdir())
+    files = sorted(path.name for path in (tmp_path / "first").iterdir() if path.name != ".sbg-lock")
     assert files == sorted([*TABLES, "per_predicate.svg", "report.html", "run.json", "tradeoff.svg"])
     for name in set(files) - {"run.json"}:  # It holds the command, with its --out.
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
@@ -104,7 +104,7 @@ def test_bad_requests_leave_earlier_results_alone(cache, tmp_path, corrections, 
     (tmp_path / "report.html").write_text("earlier")
     with pytest.raises(UserError, match=message):
         evaluate(cache, corrections, out=tmp_path, **options)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in tmp_path.iterdir() if path.name != ".sbg-lock"] == ["earlier"]
 
 
 def test_missing_features_and_missing_relations_are_refused(cache, tmp_path):
@@ -123,7 +123,9 @@ def test_an_earlier_report_does_not_outlive_its_tables(cache, tmp_path):
     for name in ("report.html", "training.svg", "notes.txt"):
         (tmp_path / name).write_text("earlier")
     evaluate(cache, out=tmp_path, report=False)
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted([*TABLES, "run.json", "notes.txt"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
+        [*TABLES, "run.json", "notes.txt", ".sbg-lock"]
+    )
 
 
 @pytest.mark.parametrize(

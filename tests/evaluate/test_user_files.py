@@ -87,6 +87,8 @@ def test_exactly_the_users_files_are_watched(sbg):
     for _ in ("fitted", "reused"):
         sbg(*METHOD)
         watched = json.loads(Path("results/run.json").read_text())["rows"][-1]["files"]
+        # torch may read the source of the calls on the stack, which here are the tests'.
+        watched = [name for name in watched if not name.startswith("../../")]
         assert set(watched) == {
             f"../{name}" for name in (*MODULES, "idea/mine.py", "prior.npy", "table.safetensors")
         }
@@ -215,7 +217,7 @@ def test_a_table_of_results_from_elsewhere_says_that_their_code_has_changed(sbg)
     sbg(*METHOD, "--out", "archive")
     edit("idea/helper.py")
     sbg("table", "archive")
-    assert "mine was scored before helper.py was edited" in Path("archive/table.md").read_text()
+    assert "mine was scored before helper.py was edited" in Path("results/table.md").read_text()
 
 
 def test_a_released_row_still_watches_its_one_file():

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from sbg.boxes import BoxFormat, to_corners
+from sbg.cache_schema.header import ScoreKind, Task
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
 from sbg.conventions import option
@@ -30,6 +32,7 @@ class Prediction:
         boxes, labels, scores: (N, 4) corners, (N,) classes from 1 and (N,) scores of its objects.
         stored_pairs, stored_scores: (n, 2) and (n, columns), best first.
         stored_relatedness: (n,) PySGG's `relness`, by which it may have ranked.
+        cache_rows: (n,) the place of each pair in the cache that sbg exported it from; else None.
     """
 
     size: tuple[int, int]
@@ -42,6 +45,7 @@ class Prediction:
     pair_count: int
     image_id: str
     file_name: str
+    cache_rows: Any = None
 
     def read_pairs(self) -> Array:
         pairs = np.asarray(self.stored_pairs).astype(np.int64).reshape(-1, 2)
@@ -57,6 +61,17 @@ class Prediction:
         return values if len(values) == self.pair_count else np.ones(self.pair_count, np.float32)
 
 
+class Statement(BaseModel):
+    """What a file from `sbg export` says of itself. The names have the background first."""
+
+    task: Task
+    classes: tuple[str, ...]
+    predicates: tuple[str, ...]
+    score_kind: ScoreKind
+    coverage: Literal["all", "annotated", "sampled"]
+    seen_triplets: list[tuple[int, int, int]] | None
+
+
 @dataclass
 class ResultsFile:
     """The images in the file's order.
@@ -65,12 +80,14 @@ class ResultsFile:
         ground_truth: one for each prediction; None if the file has none.
         conventions: those of the file's layout, unless the user declared others.
         is_sgg_benchmark: whether SGG-Benchmark wrote it, which keeps only each image's best pairs.
+        statement: None unless sbg wrote it.
     """
 
     predictions: list[Prediction]
     ground_truth: list[AnnotatedImage] | None
     conventions: Conventions
     is_sgg_benchmark: bool
+    statement: Statement | None
 
 
 def read_results_file(path: Path, declared: Mapping[str, Any]) -> ResultsFile:
@@ -97,7 +114,11 @@ def read_results_file(path: Path, declared: Mapping[str, Any]) -> ResultsFile:
                 {"image_size": predictions[row].size, **_fields(entry)}, conventions
             ),
         )
-    return ResultsFile(predictions, ground_truth, conventions, is_dictionary and not is_detectron2)
+    try:
+        statement = Statement.model_validate(contents["sbg"]) if has_both and "sbg" in contents else None
+    except ValidationError:
+        raise CacheError("its entry `sbg` is not as `sbg export` writes it; export the file again") from None
+    return ResultsFile(predictions, ground_truth, conventions, is_dictionary and not is_detectron2, statement)
 
 
 def _entries(images: Any) -> list[Any]:
@@ -134,7 +155,12 @@ def _fields(entry: StandIn | dict[str, Any]) -> Fields:
     """The fields of one image in any layout, under the names that SGG-Benchmark's dictionaries use."""
     if isinstance(entry, StandIn):  # A BoxList.
         own = vars(entry)
-        return {**own["extra_fields"], "boxes": own["bbox"], "image_size": own["size"], "mode": own["mode"]}
+        frame = {"boxes": own["bbox"], "image_size": own["size"], "mode": own["mode"]}
+        return (
+            {key: own.get(key) for key in ("image_id", "image_path", "cache_rows")}
+            | own["extra_fields"]
+            | frame
+        )
     if "instances" in entry:  # detectron2's Instances, whose size is height and width.
         instances = vars(entry["instances"])
         objects = instances["_fields"]
@@ -210,5 +236,6 @@ def _prediction(fields: Fields, conventions: Conventions) -> Prediction:
     return Prediction(
         *(size, boxes, labels, scores, pairs, predicate_scores, fields.get("relness", ()), count),
         image_id=str(image_id) if isinstance(image_id, int | str) else "",
+        cache_rows=fields.get("cache_rows"),
         file_name=path.replace("\\", "/") if isinstance(path, str) else "",
     )

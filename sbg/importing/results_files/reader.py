@@ -34,6 +34,9 @@ def read_results(
     results = read_results_file(path, declared)
     class_names = apply_visual_info(path.with_name(VISUAL_INFO), results)
     given, lost = _given_names(results, dictionary)
+    if stated := results.statement:
+        options = stated.model_dump(exclude={"classes", "predicates"}) | options
+        given = given or Vocabulary(stated.classes, stated.predicates)
     if not (truth := results.ground_truth):
         if dataset is None or given is None:
             raise CacheError(
@@ -44,13 +47,15 @@ def read_results(
         truth = ground_truth_from(dataset, split, results.predictions, given)
     images = _named(results.predictions, truth)
     notes = move_to_true_frame(images)
-    task = infer_task(images, options.get("task"))
+    task = (
+        stated.task if stated and stated.task == options["task"] else infer_task(images, options.get("task"))
+    )
     columns = _count_columns(results.predictions)
     reading = ScoreReading.infer(images, results.conventions, options.get("score_kind"))
     predicates = columns - reading.first_predicate_column
     # The fork may have no column at all for the predicate that it took for the background.
     predicates += bool(given and "predicate" in lost and predicates == len(given.predicates) - 2)
-    names = _vocabulary(images, class_names, predicates, given, str(dictionary))
+    names = _vocabulary(images, class_names, predicates, given, str(dictionary or path))
     notes += [*reading.notes, *_differences(images, task), *_lost_names(images, names, lost)]
     if results.is_sgg_benchmark and not results.ground_truth:
         notes += _several_predicates(images)
@@ -206,4 +211,8 @@ class _Arguments:
             # No pair that was dropped scored above the last one that was kept.
             bound = reading.triplet_scores(prediction, scores).min() if row in self.cut_rows else 0
             arrays["dropped_bounds"] = np.full(self.predicates, bound)
-        return arrays | truth.record_fields() | {"pairs": prediction.read_pairs(), "logits": scores}
+        pairs = prediction.read_pairs()
+        # A user may have removed pairs from an exported file.
+        if (rows := np.asarray(prediction.cache_rows)).shape == (len(pairs),):
+            pairs, scores = pairs[rows.argsort()], scores[rows.argsort()]
+        return arrays | truth.record_fields() | {"pairs": pairs, "logits": scores}

@@ -48,10 +48,13 @@ class ScoreReading:
                 f"its scores are logits. sbg ranks by their {kind or 'softmax'}, so `none` may differ from "
                 "the fork's figures."
             )
-        elif kind != "softmax" and normalised.mean() < NEARLY_ALL:
+        elif kind == "sigmoid" or (kind is None and normalised.mean() < NEARLY_ALL):
             kind = "sigmoid"
             divisor = max(1, *(float(plain._stored(prediction).max()) for prediction, _ in paired))
-            notes.append("its scores do not sum to 1, so each predicate's is taken as a sigmoid of its own.")
+            if normalised.mean() < NEARLY_ALL:
+                notes.append(
+                    "its scores do not sum to 1, so each predicate's is taken as a sigmoid of its own."
+                )
         else:
             kind = kind or "softmax"
         uses_relatedness = (

@@ -47,9 +47,9 @@ class SceneGraph:
     classes: tuple[str, ...]
     predicates: tuple[str, ...]
     boxes: NDArray[np.float32]
-    labels: NDArray[np.int64]
+    labels: NDArray[np.integer]
     object_scores: NDArray[np.float32]
-    pairs: NDArray[np.int64]
+    pairs: NDArray[np.integer]
     uncorrected: NDArray[np.float32]
     corrected: NDArray[np.float32]
     model: str
@@ -63,15 +63,19 @@ class SceneGraph:
         best = f"{len(self.boxes)} objects, {len(self.pairs):,} pairs, best " if len(self.pairs) else ""
         return f"<SceneGraph by {source}: {best}{self.headline()}>"
 
-    def relations(self, top: int | None = None) -> list[Relation]:
-        """The `top` pairs, best first, each with one predicate. Ties keep the order of `pairs`.
+    def pair_scores(self) -> NDArray[np.float32]:
+        """(n,) the score of each pair's best triplet.
 
         A generator only shares out the probability that the model gave a pair's predicates. Its own scores
         would lift an unrelated pair with a rare predicate over the sure ones.
         """
         confidence = self.object_scores[self.pairs].prod(axis=1)
         totals = self.corrected.sum(axis=1).clip(min=np.finfo(np.float32).tiny)
-        scores = confidence * self.corrected.max(axis=1) * (self.uncorrected.sum(axis=1) / totals)
+        return confidence * self.corrected.max(axis=1) * (self.uncorrected.sum(axis=1) / totals)
+
+    def relations(self, top: int | None = None) -> list[Relation]:
+        """The `top` pairs, best first, each with one predicate. Ties keep the order of `pairs`."""
+        scores, confidence = self.pair_scores(), self.object_scores[self.pairs].prod(axis=1)
         return [
             Relation(
                 subject=int(self.pairs[row, 0]),

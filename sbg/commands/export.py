@@ -1,0 +1,79 @@
+"""`sbg export`."""
+
+from pathlib import Path
+
+import click
+
+from sbg.commands.options import (
+    FILE,
+    Methods,
+    cache_option,
+    config_option,
+    method_options,
+    optional_settings,
+    show_device,
+)
+
+
+@click.command()
+@method_options(
+    "A row of the table, such as none or sbg-balanced@0.5, or a correction of your own.  [required]",
+    metavar="ROW|FILE.py:CLASS",
+    multiple=False,
+)
+@click.option("--split", default="test", show_default=True, help="The split to export.")
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["jsonl", "eval_results", "sgbench"]),
+    default="jsonl",
+    show_default=True,
+)
+@click.option("--out", type=FILE, required=True, help="The file to write.")
+@click.option(
+    "--top",
+    type=click.IntRange(min=1),
+    help="The most relations of an image, for jsonl and sgbench.  [default: 100]",
+)
+@click.option("--dlfe-c", type=FILE, help="DLFE's label frequencies as JSON, for the row dlfe.")
+@config_option
+@cache_option
+def command(
+    methods: Methods,
+    split: str,
+    file_format: str,
+    out: Path,
+    top: int | None,
+    dlfe_c: Path | None,
+    config: Path | None,
+    cache: str | None,
+) -> None:
+    """Write the corrected predictions of a split, for other programs and evaluators."""
+    if not methods.addresses:
+        raise click.UsageError("name the row to export with --method, as in --method sbg-balanced")
+    (address,) = methods.addresses
+    is_file = address.rpartition(":")[0].endswith(".py") or address.endswith(".py")
+    if not is_file and (methods.name or methods.assignments):
+        raise click.UsageError(f"--name and --set are for FILE.py:CLASS, and {address} is the name of a row")
+    if top and file_format == "eval_results":
+        raise click.UsageError("eval_results holds all pairs; leave out --top")
+
+    from sbg.console import say
+    from sbg.export import export
+    from sbg.project.project import Project
+    from sbg.project.scoring import cache_with_current_generators
+
+    settings = optional_settings(config, cache)
+    show_device()
+    row = export(
+        cache_with_current_generators(Project(settings)),
+        methods.load()[0] if is_file else address,
+        out,
+        split=split,
+        format=file_format,
+        seed=None if is_file else next(iter(methods.seeds), None),
+        top=top or 100,
+        dlfe_frequencies=dlfe_c,
+    )
+    seed = "" if row.seed is None else f" with seed {row.seed}"
+    say(f"Wrote the predictions of {row.method}{seed} on {split} to {out}.")

@@ -1,0 +1,65 @@
+"""The images of a split, one at a time, with a correction's scores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from sbg.cache_schema import Cache, Part
+from sbg.cache_schema.part import Array
+from sbg.console import progress
+from sbg.corrections import Correction, Uncorrected
+from sbg.devices import pick_device
+from sbg.metrics.scoring import ImageBatch, batches
+
+
+@dataclass(frozen=True)
+class ScoredImage:
+    """One image. Its pairs are ranked as `sbg eval` ranks them.
+
+    Attributes:
+        part: the image's arrays.
+        scores, probabilities: (pairs, P) with and without the correction, column 0 for predicate 1.
+    """
+
+    part: Part
+    scores: Array
+    probabilities: Array
+
+    @cached_property
+    def confidences(self) -> Array:
+        """(pairs,) the product of the two objects' scores."""
+        return self.part.object_scores[self.part.pairs].prod(axis=1)
+
+    @cached_property
+    def order(self) -> Array:
+        """(pairs,) the pairs by their best triplet score. Of equal ones, the first stored comes first."""
+        return np.argsort(-self.scores.max(axis=1) * self.confidences, kind="stable")
+
+
+@dataclass(frozen=True)
+class ScoredSplit:
+    """A split of a cache with a fitted correction. Iterating holds one part of the cache at a time."""
+
+    cache: Cache
+    split: str
+    correction: Correction
+
+    def __iter__(self) -> Iterator[ScoredImage]:
+        header, device = self.cache.header, pick_device()
+        parts = self.cache.parts(self.split, self.correction.feature_arrays)
+        for part in progress(parts, f"Exporting {self.split}", len(self.cache.manifest(self.split).parts)):
+            for images in batches(part, header, device):
+                batch = ImageBatch(header, images, device)
+                scores, probabilities = (self._scores(batch, row) for row in (self.correction, Uncorrected()))
+                for row in range(len(images)):
+                    pairs = slice(*images.pair_offsets[row : row + 2])
+                    yield ScoredImage(images.slice(row, row + 1), scores[pairs], probabilities[pairs])
+
+    @torch.no_grad()
+    def _scores(self, batch: ImageBatch, correction: Correction) -> Array:
+        if not len(batch.part.pairs):
+            return np.empty((0, self.cache.header.num_predicates), np.float32)
+        return batch.score(correction)[0].cpu().numpy()

@@ -1,0 +1,119 @@
+"""`sbg export` from end to end: finding the row, fitting it if need be, and writing its file."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from sbg.cache_schema import Cache
+from sbg.console import note
+from sbg.corrections import Correction, Inf
+from sbg.corrections.baselines import new_baselines
+from sbg.corrections.names import check_name
+from sbg.devices import naming_a_full_gpu
+from sbg.errors import NO_LOGITS, UserError
+from sbg.evaluate.rows import name_rows, require_correction
+from sbg.evaluate.saved_fits import fit_or_reuse
+from sbg.evaluate.text import listed
+from sbg.export import eval_results, jsonl, sgbench
+from sbg.export.images import ScoredSplit
+from sbg.files import replacing
+from sbg.train_bgan import load_generators
+
+_FORMATS = {"jsonl": jsonl, "eval_results": eval_results, "sgbench": sgbench}
+_HEAD_BYTES = 4096
+
+
+@naming_a_full_gpu("stop what else uses it")
+def export(
+    cache: Cache | Path | str,
+    method: Correction | str,
+    out: Path | str,
+    *,
+    split: str = "test",
+    format: str = "jsonl",
+    seed: int | None = None,
+    top: int = 100,
+    dlfe_frequencies: Path | str | None = None,
+) -> Correction:
+    """Write the predictions of one row of a table to a file. Memory does not grow with the split.
+
+    Args:
+        method: a correction, or the name of a row: a baseline, `inf`, a generator, or `NAME@STRENGTH`.
+        out: the file. Only an earlier export is replaced.
+        format: `jsonl`, `eval_results` or `sgbench`.
+        seed: chooses among the generators of one name. Default: the lowest.
+        top: the most relations of an image. `eval_results` always holds all pairs.
+        dlfe_frequencies: a JSON file with DLFE's `c`, for the row `dlfe`.
+
+    Returns:
+        The correction that was exported.
+
+    Raises:
+        UserError: if there is no such row, split or format, or if `out` is another kind of file.
+    """
+    cache, out = cache if isinstance(cache, Cache) else Cache(cache), Path(out)
+    if format not in _FORMATS:
+        raise UserError(f"there is no format {format!r}; choose one of {listed([*_FORMATS])}")
+    if top < 1:
+        raise UserError(f"an export of {top} relations an image would be empty; give 1 or more")
+    _require_replaceable(out)
+    manifest = cache.manifest(split)
+    if not manifest.has_logits:
+        raise UserError(f"{cache.location}: {NO_LOGITS}, so it has no predictions; export val or test")
+    if isinstance(method, str):
+        baselines = [*new_baselines(cache.header, dlfe_frequencies), Inf()]
+        correction = _named_row(cache, method, seed, baselines)
+    else:
+        check_name(correction := require_correction(method))
+        fit_or_reuse(correction, cache)
+
+    with replacing(out) as scratch, scratch.open("wb") as file:
+        _FORMATS[format].write(file, ScoredSplit(cache, split, correction), top)
+    if manifest.coverage in ("sampled", "annotated"):
+        note(
+            f"Split {split} holds {manifest.coverage} pairs, which were chosen with the ground truth. A "
+            "recall that is computed from this file is too high."
+        )
+    elif cache.drops_pairs(split):
+        note(f"Split {split} keeps only each image's best pairs, so the file lacks the others.")
+    return correction
+
+
+def _named_row(cache: Cache, name: str, seed: int | None, baselines: Sequence[Correction]) -> Correction:
+    """The fitted correction that a table calls `name`."""
+    wanted, at, strength = name.partition("@")
+    rows = [row for row in baselines if row.method == wanted] or name_rows(load_generators(cache))
+    if not (namesakes := [row for row in rows if row.method == wanted]):
+        names = [*dict.fromkeys(row.method for row in (*baselines, *rows))]
+        raise UserError(
+            f"{cache.location} has no row {wanted!r}; choose one of {listed(names, len(names))}, or give a "
+            "correction of your own as FILE.py:CLASS, with the options that `sbg eval` got"
+        )
+    if not (chosen := [row for row in namesakes if seed in (None, row.seed)]):
+        seeds = ", ".join(str(row.seed) for row in namesakes if row.seed is not None)
+        raise UserError(
+            f"{wanted} has no seed {seed}; " + (f"it has {seeds}" if seeds else "leave out --seed")
+        )
+    row = chosen[0]
+    fit_or_reuse(row, cache)
+    if not at:
+        return row
+    try:
+        value = float(strength)
+    except ValueError:
+        raise UserError(f"{name}: {strength!r} is no strength; give a number, as in {wanted}@0.5") from None
+    if row.strength is None:
+        raise UserError(f"{wanted} has no strength; leave out @{strength}")
+    row = row.with_strength(value)
+    row.method = name
+    return row
+
+
+def _require_replaceable(out: Path) -> None:
+    """A model's own eval_results.pytorch, for one, must not be lost to an export of the same name."""
+    if not out.exists():
+        return
+    with out.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if head and not any(re.match(module.SIGNATURE, head, re.DOTALL) for module in _FORMATS.values()):
+        raise UserError(f"{out} exists and is not an export of sbg; choose another --out, or delete the file")
