@@ -88,7 +88,7 @@ def main(out, gqa, commit, recipes, repeats):
         for name, code in (("release", release), ("now", ROOT))
     )
     least = runs.pivot_table(["seconds", "GB"], ["recipe", "command"], "code", aggfunc="min")
-    least["ratio"] = least["seconds", "now"] / least["seconds", "release"]
+    least["seconds", "ratio"] = least["seconds", "now"] / least["seconds", "release"]
     print(f"The least of {repeats} runs:\n{least.round(2)}")
     scores = runs[runs["command"] == "eval"].groupby(["recipe", "code"])["A"].agg(["mean", "min", "max"])
     print(f"The mean of A@50 and A@100 on test, over the seeds:\n{scores.round(2)}")

@@ -64,12 +64,16 @@ class Ensembles(nn.Module):
         if features is not None:
             seen = functional.gelu(self.features(functional.dropout(features, self.dropout, self.training)))
             inputs.append(functional.pad(seen, (0, 0, 0, 0, (self.count - 1) * self.members, 0)))
-        hidden = functional.dropout(torch.cat(inputs, dim=2), self.dropout * 2 / 3, self.training)
+        hidden = self._dropout(torch.cat(inputs, dim=2), self.dropout * 2 / 3)
         for layer in self.hidden:
-            hidden = functional.dropout(functional.gelu(layer(hidden)), self.dropout, self.training)
+            hidden = self._dropout(functional.gelu(layer(hidden)), self.dropout)
         outputs = torch.baddbmm(self.output.bias, hidden, self._output_weight())
         outputs = outputs.unflatten(0, (self.count, self.members))
         return outputs[..., :-1], outputs[..., -1].clamp(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT)
+
+    def _dropout(self, hidden: Tensor, rate: float) -> Tensor:
+        """The networks' units are unrelated, so one mask serves all of (networks, rows, width) `hidden`."""
+        return hidden * functional.dropout(torch.ones_like(hidden[0]), rate) if self.training else hidden
 
     def _label_vectors(self) -> list[Tensor]:
         """(networks, classes, width) of subjects, and of objects."""
