@@ -178,12 +178,17 @@ class Cache:
     def images(self, split: str) -> ImageDigests:
         """The digests of the split's images that have a relation."""
         if (key := self.manifest(split).digest) not in self._images:
-            self._images[key] = digests_of(image for image in self.annotations(split) if len(image.relations))
+            self.annotations(split)
         return self._images[key]
 
     def annotations(self, split: str) -> list[AnnotatedImage]:
         """Each image with its ground truth, read without the model's outputs."""
-        return [image for bundle in self._bundles(split) for image in _read_images(bundle)]
+        images = [image for bundle in self._bundles(split) for image in _read_images(bundle)]
+        # The digests are small, and keeping them spares `images` a second reading.
+        self._images[self.manifest(split).digest] = digests_of(
+            image for image in images if len(image.relations)
+        )
+        return images
 
     def has_same_ground_truth(self, split: str, other: str) -> bool:
         """Whether both splits are finished, and have the same images in the same order."""

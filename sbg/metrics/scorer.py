@@ -60,7 +60,7 @@ def score_pairs(
         raise UserError(f"{scorer.method} gave {type(scores).__name__} for scores; return a {shape} tensor")
     if scores.shape != shape:
         raise UserError(f"{scorer.method} gave scores of shape {tuple(scores.shape)}; return {shape}")
-    scores = torch.as_tensor(scores).to(device, torch.float32)
+    scores = torch.as_tensor(scores).to(device, torch.float32).contiguous()
     highest = scores.amax(dim=1)
     if not (highest.isfinite().all() and scores.amin() >= 0):
         pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])

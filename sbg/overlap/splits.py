@@ -1,5 +1,6 @@
 """The rule applied to the splits of a cache: no image is both fitted on and tested."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -50,12 +51,13 @@ def require_unseen(cache: Cache, split: str, corrections: Mapping[str, Lineage])
         if split not in FITTED_SPLITS and not (other == "val" and is_val_unused)
     ]
     warnings = [line for name in dict.fromkeys([split, *fitted]) for line in cache.manifest(name).warnings]
+    annotations = functools.cache(cache.annotations)
     for one, other in [*pairs, *([("val", "train")] if len(fitted) == 2 else [])]:
         is_allowed = cache.manifest(one).allows_overlap or cache.manifest(other).allows_overlap
         if one == "val" and not is_allowed:
             continue  # This overlap reaches no test image.
-        images = cache.annotations(one)
-        if rows := shared_rows(images, cache.annotations(other)):
+        images = annotations(one)
+        if rows := shared_rows(images, annotations(other)):
             if not is_allowed:
                 raise CacheError(
                     f"{cache.location}: the splits overlap: {describe_overlap(one, images, rows, other)}; "
@@ -67,15 +69,19 @@ def require_unseen(cache: Cache, split: str, corrections: Mapping[str, Lineage])
                 f"{one} seem to be in {other} too. If they are the same images, these figures are too high."
             )
     if split not in FITTED_SPLITS and corrections:
-        _require_unseen_by(cache, split, corrections, [other for _, other in pairs])
+        _require_unseen_by(cache, split, annotations(split), corrections, [other for _, other in pairs])
     return warnings
 
 
 def _require_unseen_by(
-    cache: Cache, split: str, corrections: Mapping[str, Lineage], compared: list[str]
+    cache: Cache,
+    split: str,
+    images: Sequence[AnnotatedImage],
+    corrections: Mapping[str, Lineage],
+    compared: list[str],
 ) -> None:
     """A correction may come from another cache, or from splits that have been deleted since."""
-    images = [image for image in cache.annotations(split) if len(image.relations)]
+    images = [image for image in images if len(image.relations)]
     known = np.concatenate([digests_of([]), *map(cache.images, compared)])
     for name, lineage in corrections.items():
         if count := count_fitted_on(images, lineage.fitted_on, known):

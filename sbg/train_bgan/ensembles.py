@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,15 +58,24 @@ class Ensembles(nn.Module):
         Returns:
             Each member's (ensembles, members, rows, P) logits, and its log image weight for each row.
         """
-        inputs: list[Tensor] = []
-        if labels is not None:
-            inputs += map(torch.index_select, self._label_vectors(), (1, 1), labels.unbind(dim=1))
-            inputs.append(functional.gelu(self.geometry(geometry)))
+        first, *further = list[Any](self.hidden)
+        # The first layer is a sum with one term for each input.
+        weights, input_rate = first.weight.split(_EMBEDDING_WIDTH, dim=1), self.dropout * 2 / 3
+        if labels is None:
+            assert features is not None
+            hidden = first.bias.repeat(1, features.shape[0], 1)
+        else:
+            # A label's term is computed for each class, since there are far fewer classes than pairs.
+            subjects, objects = (self._dropout(vectors, input_rate) for vectors in self._label_vectors())
+            hidden = _rows_of(first.bias.baddbmm(subjects, weights[0]), labels[:, 0])
+            hidden += _rows_of(objects @ weights[1], labels[:, 1])
+            hidden.baddbmm_(self._dropout(functional.gelu(self.geometry(geometry)), input_rate), weights[2])
         if features is not None:
             seen = functional.gelu(self.features(functional.dropout(features, self.dropout, self.training)))
-            inputs.append(functional.pad(seen, (0, 0, 0, 0, (self.count - 1) * self.members, 0)))
-        hidden = self._dropout(torch.cat(inputs, dim=2), self.dropout * 2 / 3)
-        for layer in self.hidden:
+            last = slice(-self.members, None)  # Only the last ensemble reads the feature.
+            hidden[last].baddbmm_(self._dropout(seen, input_rate), weights[-1][last])
+        hidden = self._dropout(functional.gelu(hidden), self.dropout)
+        for layer in further:
             hidden = self._dropout(functional.gelu(layer(hidden)), self.dropout)
         outputs = torch.baddbmm(self.output.bias, hidden, self._output_weight())
         outputs = outputs.unflatten(0, (self.count, self.members))
@@ -96,6 +106,12 @@ class ParallelLinear(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, rows.expand(len(self.weight), -1, -1), self.weight)
+
+
+def _rows_of(tables: Tensor, rows: Tensor) -> Tensor:
+    """(networks, rows, width) from (networks, classes, width) `tables` and (rows,) classes."""
+    starts = torch.arange(len(tables), device=rows.device)[:, None] * tables.shape[1]
+    return functional.embedding(starts + rows, tables.flatten(0, 1))
 
 
 def shared_words(predicates: Sequence[str]) -> Tensor:
