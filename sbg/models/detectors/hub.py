@@ -1,8 +1,8 @@
 """Pretrained object detectors of the transformers library, from the Hugging Face hub or a folder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from sbg.console import note
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou, clip_boxes
 from sbg.models.detectors.class_matching import ClassMatch
+from sbg.models.downloads import load_or_download
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 # Two boxes are one object above these IoUs. A rider and a bicycle overlap well, so labels that differ,
@@ -195,23 +195,7 @@ def load_hub_detector(name: str | Path, prompts: Sequence[str] = ()) -> HubDetec
         raise UserError(f"{name}: no config.json in this folder; name one that `save_pretrained` wrote")
     if not is_folder and (isinstance(name, Path) or Path(name).exists() or not _is_hub_name(name)):
         raise UserError(f"detector {name}: no such folder, and not a hub name such as {DEFAULT_DETECTOR}")
-    try:
-        with _quiet():
-            try:
-                # Asking the hub about files that are here costs time, and minutes on a bad network.
-                return _load(str(name), prompts, local_files_only=True)
-            except OSError:
-                if is_folder:
-                    raise
-        _require_on_hub(str(name))
-        note(f"Downloading {name} from the Hugging Face hub, once.")
-        with _quiet():
-            return _load(str(name), prompts, local_files_only=False)
-    except UserError:
-        raise
-    except Exception as error:  # A damaged file fails in any of several libraries, each in its own way.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(f"detector {name} could not be loaded: {cause}") from None
+    return load_or_download(str(name), "detector", partial(_load, str(name), prompts))
 
 
 def _load(name: str, prompts: Sequence[str], local_files_only: bool) -> HubDetector:
@@ -271,37 +255,3 @@ def _is_hub_name(name: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _require_on_hub(name: str) -> None:
-    """One request, so that a missing network or model is told at once and not after every file's retries."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import HfHubHTTPError
-
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=20)
-    except HfHubHTTPError as error:
-        raise UserError(
-            f"detector {name}: no such folder, and the Hugging Face hub answers {error.response.status_code} "
-            "for it; check the name, and set HF_TOKEN if the model is private or gated"
-        ) from None
-    except Exception:  # The HTTP client and its errors differ between versions of huggingface_hub.
-        raise UserError(
-            f"detector {name} is not downloaded yet, and the Hugging Face hub cannot be reached; "
-            "connect once, or name a folder that holds the model"
-        ) from None
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Without transformers' load reports, which call sound checkpoints' spare keys unexpected."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
