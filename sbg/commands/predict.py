@@ -60,12 +60,22 @@ _SCORE = click.FloatRange(0, 1)
 @click.option(
     "--min-score",
     type=_SCORE,
-    help="Nothing below it is drawn.  [default: a fifth of the best, at least 0.01]",
+    help="Draw all that reaches it, and nothing else.  [default: what is likely to be true]",
+)
+@click.option(
+    "--pixel-check/--no-pixel-check",
+    default=None,
+    help="Look at whether people sit or stand. It downloads a model once.  [default: on for the starter]",
+)
+@click.option("--no-draw", is_flag=True, help="Write no <stem>.graph.png.")
+@click.option("--force", is_flag=True, help="Also do the images that are already done.")
+@click.option(
+    "--batch-size", type=click.IntRange(min=1), help="Images at once.  [default: 8 on a GPU, 1 on a CPU]"
 )
 @click.option("--graphml", is_flag=True, help="Also write <stem>.graphml.")
 @click.option("--generator", type=FILE, help="A generator's file.  [default: the cache's sbg-balanced]")
 @method_options("A correction of your own, or Inf, in place of the generator.", multiple=False)
-@click.option("--strength", type=float, help="Of the generator.  [default: the most that did no harm on val]")
+@click.option("--strength", type=float, help="Of the generator.  [default: chosen on val]")
 @click.option("--no-generator", is_flag=True, help="Give the model's own graph.")
 @click.option(
     "--pair", type=(int, int), metavar="SUBJECT OBJECT", help="Also plot this pair's scores and bias."
@@ -81,6 +91,8 @@ def command(
     top: int,
     min_score: float | None,
     graphml: bool,
+    no_draw: bool,
+    force: bool,
     no_generator: bool,
     methods: Methods,
     pair: tuple[int, int] | None,
@@ -120,16 +132,20 @@ def command(
     elif given and given.has_labels and not predictor.takes_labels:
         note(f"The labels of {boxes} are not used: sgcls predicts its own.")
 
-    problems = []
-    for outcome in predict_files(predictor, files, out, given, top, pair, min_score, graphml):
+    problems, skipped = [], 0
+    for outcome in predict_files(
+        predictor, files, out, given, top, pair, min_score, graphml, draw=not no_draw, skip_done=not force
+    ):
         if graph := outcome.graph:
             say(f"{outcome.image}: {graph.headline(min_score)} ({', '.join(map(str, outcome.written))})")
-            if graph.unmatched:
-                note(
-                    f"{outcome.image}: left out, as the model has no such class: {', '.join(graph.unmatched)}"
-                )
+        for remark in outcome.remarks:
+            note(f"{outcome.image}: {remark}")
         if outcome.problem:
             problems.append(outcome.problem)
+        skipped += not (graph or outcome.problem)
+    if skipped:
+        images_are = "1 image is" if skipped == 1 else f"{skipped:,} images are"
+        say(f"{images_are} already done in {out}. --force does every image again.")
     # They come last, where a long run does not scroll them away.
     for problem in problems[:-1]:
         note(f"Error: {problem}")

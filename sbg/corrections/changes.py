@@ -12,11 +12,14 @@ import torch
 
 from sbg.console import progress
 from sbg.corrections.base import Correction
+from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.splits import Split, foreground_rows
 from sbg.pairs import Pairs
 
 _STRENGTHS = (0.0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-_SMALLEST_GAIN = 5
+# Two images could give this many right changes by chance.
+_HANDFUL = 5
+_WRONG_FOR_EACH_RIGHT = 2
 
 
 class ChangedPredicates(NamedTuple):
@@ -24,7 +27,6 @@ class ChangedPredicates(NamedTuple):
 
     Attributes:
         right, wrong: the changes that found an annotated predicate, and those that lost one.
-        error: the standard error of `right - wrong` over images, if either were as likely.
     """
 
     strength: float
@@ -32,12 +34,6 @@ class ChangedPredicates(NamedTuple):
     changed: int
     right: int
     wrong: int
-    error: float
-
-    @property
-    def is_gain(self) -> bool:
-        """By more than a standard error, and by more than a handful, which two images could give."""
-        return self.right - self.wrong > max(self.error, _SMALLEST_GAIN)
 
     def __str__(self) -> str:
         return (
@@ -46,20 +42,27 @@ class ChangedPredicates(NamedTuple):
         )
 
 
-def best_for_reading(changes: Sequence[ChangedPredicates]) -> ChangedPredicates | None:
-    """None unless some strength is a gain. Then the greatest that makes more right than wrong."""
-    if not any(each.is_gain for each in changes):
-        return None
-    return max(each for each in changes if each.right > each.wrong)
+def best_for_reading(
+    changes: Sequence[ChangedPredicates], are_finer: bool = True
+) -> ChangedPredicates | None:
+    """Return the greatest strength at which enough changes are right, or None if there is no such strength.
+
+    Args:
+        are_finer: whether only changes to a finer predicate were counted. Many of those that count as wrong
+            are true all the same, because annotators often write "on" where "riding" is true.
+    """
+    allowance = _WRONG_FOR_EACH_RIGHT if are_finer else 1
+    enough = (each for each in changes if each.right > _HANDFUL and each.wrong < allowance * each.right)
+    return max(enough, default=None)
 
 
 @torch.no_grad()
-def count_changes(correction: Correction, split: Split) -> list[ChangedPredicates]:
-    """The `ChangedPredicates` of `correction` at strengths from 0 to its own."""
+def count_changes(correction: Correction, split: Split, rules: GraphRules) -> list[ChangedPredicates]:
+    """Count the changes of `correction` that `rules` allow, at strengths from 0 to its own."""
     split = replace(split, features=frozenset(correction.feature_arrays), uses={})
     strengths = [strength for strength in _STRENGTHS if strength <= (correction.strength or 0)]
     corrections = [correction.with_strength(strength) for strength in strengths]
-    totals = np.zeros((len(strengths), 5), np.int64)
+    totals = np.zeros((len(strengths), 4), np.int64)
     for part in progress(split.parts(), "Counting changed predicates", split.num_parts):
         rows, predicates = foreground_rows(part)
         if not len(rows):
@@ -69,20 +72,13 @@ def count_changes(correction: Correction, split: Split) -> list[ChangedPredicate
         is_true[indices, predicates - 1] = True
         pairs = Pairs.from_part(part, split.header, split.device)
         pairs = pairs.select(torch.from_numpy(annotated).to(split.device))
-        before, each = pairs.probabilities.argmax(dim=1).cpu().numpy(), np.arange(len(annotated))
-        images = part.images_of("pair")[annotated]
+        probabilities = pairs.probabilities.cpu().numpy()
+        before, each = probabilities.argmax(axis=1), np.arange(len(annotated))
         for total, moved in zip(totals, corrections, strict=True):
-            after = moved.score(pairs).argmax(dim=1).cpu().numpy()
+            after = rules.refined(probabilities, moved.score(pairs).cpu().numpy())
             gains = is_true[each, after].astype(int) - is_true[each, before]
-            by_image = np.bincount(images, gains).astype(int)
-            total += (
-                len(each),
-                (after != before).sum(),
-                (gains > 0).sum(),
-                (gains < 0).sum(),
-                by_image @ by_image,
-            )
+            total += len(each), (after != before).sum(), (gains > 0).sum(), (gains < 0).sum()
     return [
-        ChangedPredicates(strength, pairs, changed, right, wrong, variance**0.5)
-        for strength, (pairs, changed, right, wrong, variance) in zip(strengths, totals.tolist(), strict=True)
+        ChangedPredicates(strength, *counts)
+        for strength, counts in zip(strengths, totals.tolist(), strict=True)
     ]

@@ -58,6 +58,13 @@ def read_upright_image(path: Path) -> Image.Image:
         return _upright(*_decode(image))
 
 
+def has_further_frames(path: Path) -> bool:
+    """Whether the file is an animation or has several pages. A camera's MPO file is one photograph."""
+    with suppress(UserError, EOFError), _opened(path) as image:
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    return False
+
+
 def image_size(path: Path) -> tuple[int, int]:
     """Width and height in raw pixel order, from the file's header."""
     with _opened(path) as image:

@@ -109,7 +109,7 @@ class Recorder:
         """What the task lets the model know: boxes and labels, boxes, nothing, or a hub detector's finds."""
         model = self._model
         if model.hub_detector:
-            found, _ = model.hub_detector.detect(read_image(scene))
+            found = model.hub_detector.detect(read_image(scene))
             return [tensor.to(model.device) for tensor in (found.boxes, found.labels, found.scores)]
         known = {"predcls": (scene.boxes, scene.labels), "sgcls": (scene.boxes,), "sgdet": ()}[model.task]
         return [torch.from_numpy(array[scene.visible_rows]).to(model.device) for array in known]

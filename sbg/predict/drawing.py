@@ -4,25 +4,29 @@ from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import FancyBboxPatch, Rectangle
-from matplotlib.transforms import Bbox
+from numpy.typing import NDArray
 from PIL import Image
 
 from sbg.predict.canvas import CHANGED, DPI, GREY, INK, plain_text, save, shortened
 from sbg.predict.images import ImageLike, rgb_image
+from sbg.predict.tags import TAG_HEIGHT, place_tags
 from sbg.scene_graph import Relation, SceneGraph
 
-MOST_RELATIONS = 10
+MOST_RELATIONS = 8
 _SURE_OBJECT_SCORE = 0.5
-_MOST_OBJECTS = 10
+# A sure object that covers this share of the image is always boxed. Smaller ones only fill up the drawing.
+_LARGE_SHARE = 0.02
+_ENOUGH_OBJECTS, _MOST_OBJECTS = 8, 30
 
 _MARGIN, _COLUMN_GAP, _HEADING = 16, 30, 44
 _SMALLEST_IMAGE, _LARGEST_IMAGE = 240, 400
-_ROW, _NODE_HEIGHT, _TAG_HEIGHT = 36, 22, 14
+_ROW, _NODE_HEIGHT = 36, 22
 _FAINT = "#5c6169"
 # Dark enough for white text, and none of them near the orange of a changed predicate.
 _COLOURS = (
@@ -40,16 +44,18 @@ def draw_graph(
 ) -> None:
     """Draw `graph` beside its `image` into `path`, whose suffix gives the format.
 
-    Nothing below `min_score` is drawn. If a generator changed a predicate, the same pairs are drawn twice,
-    and its changes are orange.
+    It shows the confident relations, or else all that reach `min_score`. If a generator changed a predicate,
+    the same pairs are drawn twice, and its changes are orange.
     """
     image = rgb_image(image)
-    min_score = graph.default_min_score if min_score is None else min_score
     relations = relations_to_draw(graph, top, min_score)
-    colours = dict(zip(_objects_to_draw(graph, relations, min_score), cycle(_COLOURS), strict=False))
+    rows = objects_to_draw(graph, relations, image.size, min_score)
+    colours = dict(zip(rows, cycle(_COLOURS), strict=False))
     names = {row: shortened(graph.object_name(row)) for row in colours}
     panels = _panels(graph, relations)
-    when_empty = f"No relation reaches {min_score:g}" if len(graph.pairs) else graph.headline().capitalize()
+    when_empty = "No relation is likely enough" if min_score is None else f"No relation reaches {min_score:g}"
+    if not len(graph.pairs):
+        when_empty = graph.headline().capitalize()
     texts = [text for panel in panels for text in (panel.subtitle, *panel.predicates)]
 
     with plain_text([*names.values(), *texts]):
@@ -57,13 +63,17 @@ def draw_graph(
         diagram_height = _HEADING + _ROW * max(len(relations), 1)
         side = min(max(*image.size, diagram_height, _SMALLEST_IMAGE), _LARGEST_IMAGE)
         scale = side / max(image.size)
-        left = _MARGIN + image.width * scale + _COLUMN_GAP
+        boxes = graph.boxes[rows].clip(0, image.size * 2) * scale
+        captions = [f"{names[row]}  {graph.object_scores[row]:.2f}" for row in rows]
+        tags = place_tags(boxes, [_text_width(caption, 9) + 8 for caption in captions], image.width * scale)
+        left = _MARGIN + tags[:, 2].max(initial=image.width * scale) + _COLUMN_GAP
         width = left + len(panels) * (diagram.width + _COLUMN_GAP) - _COLUMN_GAP + _MARGIN
-        height = 2 * _MARGIN + max(image.height * scale, diagram_height)
+        height = 2 * _MARGIN + max(image.height * scale, diagram_height, *tags[:, 3] - TAG_HEIGHT)
         figure = Figure(figsize=(width / 72, height / 72))
         axes = figure.add_axes((0, 0, 1, 1))
         _draw_image(axes, image, scale)
-        _draw_boxes(axes, graph, scale, image.width * scale, names, colours)
+        for box, tag, caption, colour in zip(boxes, tags, captions, colours.values(), strict=True):
+            _draw_box(axes, box + _MARGIN, tag + _MARGIN, caption, colour)
         for position, panel in enumerate(panels):
             diagram.draw(axes, panel, left + position * (diagram.width + _COLUMN_GAP))
         axes.set(xlim=(0, width), ylim=(height, 0))
@@ -83,14 +93,18 @@ def relations_to_draw(
     return sorted(relations, key=lambda relation: subjects.index(relation.subject))
 
 
-def _objects_to_draw(graph: SceneGraph, relations: list[Relation], min_score: float) -> list[int]:
-    related = dict.fromkeys(row for relation in relations for row in (relation.subject, relation.object))
-    others = [
-        row
-        for row, score in enumerate(graph.object_scores)
-        if score >= max(_SURE_OBJECT_SCORE, min_score) and row not in related
-    ]
-    return [*related, *others[: max(0, _MOST_OBJECTS - len(related))]]
+def objects_to_draw(
+    graph: SceneGraph, relations: list[Relation], size: tuple[int, int], min_score: float | None = None
+) -> list[int]:
+    """Return the rows of the objects of `relations`, and of other sure objects, the largest first."""
+    related = {row for relation in relations for row in (relation.subject, relation.object)}
+    shares = (graph.boxes[:, 2:] - graph.boxes[:, :2]).prod(axis=1) / (size[0] * size[1])
+    by_size = np.argsort(-shares, kind="stable")
+    drawn = set(related)
+    for row in by_size[graph.object_scores[by_size] >= max(_SURE_OBJECT_SCORE, min_score or 0)].tolist():
+        if len(drawn) < (_MOST_OBJECTS if shares[row] >= _LARGE_SHARE else _ENOUGH_OBJECTS):
+            drawn.add(row)
+    return [row for row in by_size.tolist() if row in drawn]
 
 
 def _draw_image(axes: Axes, image: Image.Image, scale: float) -> None:
@@ -100,45 +114,16 @@ def _draw_image(axes: Axes, image: Image.Image, scale: float) -> None:
     axes.imshow(shown, extent=(_MARGIN, _MARGIN + width, _MARGIN + height, _MARGIN), aspect="auto")
 
 
-def _draw_boxes(
-    axes: Axes,
-    graph: SceneGraph,
-    scale: float,
-    image_width: float,
-    names: dict[int, str],
-    colours: dict[int, str],
-) -> None:
-    boxes = {row: Bbox.from_extents(*graph.boxes[row].clip(0) * scale + _MARGIN) for row in names}
-    tags: list[Bbox] = []
-    for row, box in boxes.items():
-        for colour, line_width in (("white", 3.2), (colours[row], 1.8)):
-            axes.add_patch(
-                Rectangle((box.x0, box.y0), *box.size, fill=False, color=colour, linewidth=line_width)
-            )
-        text = f"{names[row]}  {graph.object_scores[row]:.2f}"
-        tag = _place_tag(box, _text_width(text, 9) + 8, tags, list(boxes.values()), image_width)
-        tags.append(tag)
-        axes.add_patch(Rectangle((tag.x0, tag.y0), *tag.size, color=colours[row], linewidth=0, zorder=3))
-        axes.text(tag.x0 + 4, tag.y1 - 4, text, color="white", size=9, zorder=4)
-
-
-def _place_tag(box: Bbox, width: float, tags: list[Bbox], boxes: list[Bbox], image_width: float) -> Bbox:
-    """The place along `box` that hides no other tag, and as little of the objects as it can."""
-
-    def hidden(tag: Bbox, others: list[Bbox]) -> float:
-        overlaps = ((Bbox.intersection(tag, other), other) for other in others)
-        return sum(
-            part.width * part.height / max(other.width * other.height, 1)
-            for part, other in overlaps
-            if part is not None
+def _draw_box(axes: Axes, box: NDArray, tag: NDArray, caption: str, colour: str) -> None:
+    for line_colour, line_width in (("white", 3.2), (colour, 1.8)):
+        axes.add_patch(
+            Rectangle(tuple(box[:2]), *box[2:] - box[:2], fill=False, color=line_colour, linewidth=line_width)
         )
-
-    lefts = [
-        max(_MARGIN - 1, min(x, _MARGIN + image_width - width)) for x in (box.x0 - 1, box.x1 + 1 - width)
-    ]
-    tops = (box.y0 - _TAG_HEIGHT, box.y1, box.y0, box.y1 - _TAG_HEIGHT)
-    candidates = (Bbox.from_bounds(left, top, width, _TAG_HEIGHT) for left in lefts for top in tops)
-    return min(candidates, key=lambda tag: (round(hidden(tag, tags), 2), round(hidden(tag, boxes), 2)))
+    axes.add_patch(Rectangle(tuple(tag[:2]), *tag[2:] - tag[:2], color=colour, linewidth=0, zorder=3))
+    axes.text(tag[0] + 4, tag[3] - 4, caption, color="white", size=9, zorder=4)
+    if tag[3] < box[1] - 1 or tag[1] > box[3] + 1:  # The tag had to move away, so a line leads to its box.
+        centre = (tag[:2] + tag[2:]) / 2
+        axes.plot(*zip(centre, centre.clip(box[:2], box[2:]), strict=True), color=colour, linewidth=1.2)
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,25 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import networkx
+from PIL.Image import Image
 
 from sbg.console import progress
-from sbg.datasets.images import IMAGE_SUFFIXES, read_upright_image
+from sbg.datasets.image_files import file_digest
+from sbg.datasets.images import IMAGE_SUFFIXES, has_further_frames
 from sbg.errors import UserError
 from sbg.files import replacing
+from sbg.predict.done import DoneFiles
 from sbg.predict.drawing import draw_graph
 from sbg.predict.given_boxes import BoxesFile
+from sbg.predict.images import rgb_image
 from sbg.predict.pair_plot import draw_pair
-from sbg.predict.predictor import Predictor
+from sbg.predict.predictor import GivenImage, Predictor
 from sbg.scene_graph import SceneGraph
 
 _GRAPH_SUFFIX, _PAIR_SUFFIX, _GRAPHML_SUFFIX = ".graph.png", ".pair.png", ".graphml"
@@ -26,12 +31,19 @@ _OTHER_SUFFIXES = frozenset({".avif", ".heic", ".heif", ".jxl"})
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one image: its graph and the files written, or the line that says why not."""
+    """What became of one image. An image that was done before has neither a graph nor a problem.
+
+    Attributes:
+        written: its files in the output folder.
+        problem: the sentence that says why it has no graph, or why one of its files is missing.
+        remarks: what else its user should know.
+    """
 
     image: Path
     graph: SceneGraph | None = None
     written: tuple[Path, ...] = ()
     problem: str | None = None
+    remarks: tuple[str, ...] = ()
 
 
 def predict_files(
@@ -43,6 +55,8 @@ def predict_files(
     pair: tuple[int, int] | None = None,
     min_score: float | None = None,
     graphml: bool = False,
+    draw: bool = True,
+    skip_done: bool = False,
 ) -> Iterator[Outcome]:
     """Write `<stem>.json` and `<stem>.graph.png` into `out` for each image of `paths`, files or folders.
 
@@ -50,47 +64,116 @@ def predict_files(
     same image; otherwise the stem gets a number.
 
     Args:
-        min_score: of what is drawn, and of what goes into `<stem>.graphml` if `graphml` asks for that.
-            Default: each graph's `default_min_score`.
+        min_score: the least score of a confident relation. By default, the predictor decides.
+        graphml: whether to write `<stem>.graphml` too.
+        draw: False leaves out `<stem>.graph.png`.
+        skip_done: whether to skip an image whose files were made from the same inputs and are unchanged.
     """
-    out = Path(out)
     images = list_images(map(Path, [paths] if isinstance(paths, Path | str) else paths))
     if boxes:
         boxes.require_distinct(images)
     labels = boxes.labels(predictor.model.classes) if boxes and predictor.takes_labels else {}
     predictor.check_inputs(has_boxes=boxes is not None, has_labels=boxes is not None and boxes.has_labels)
-    out.mkdir(parents=True, exist_ok=True)
+    folder = _OutputFolder(Path(out), top, min_score, pair, graphml, draw)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    done = DoneFiles(folder.path, predictor, [top, min_score, pair, boxes and boxes.box_format])
+    batch: list[tuple[Path, Any, GivenImage]] = []
+
+    def finish_batch() -> Iterator[Outcome]:
+        try:
+            graphs = predictor.graphs_of_batch([given for _, _, given in batch])
+        except UserError as error:
+            yield from (Outcome(path, problem=f"{path}: {error}") for path, _, _ in batch)
+        else:
+            for (path, inputs, given), graph in zip(batch, graphs, strict=True):
+                outcome = folder.write(path, given.image, graph)
+                if not outcome.problem:
+                    done.add(outcome.written, inputs)
+                yield outcome
+        batch.clear()
+
     for path in progress(images, "Predicting"):
         try:
-            image = read_upright_image(path)
+            key = boxes.key_of(path) if boxes else ""
+            inputs = [_digest_of(path), boxes and asdict(boxes.entries[key]), labels.get(key)]
+            if skip_done and done.are_done(files := folder.files_of(path).values(), inputs):
+                yield Outcome(path, written=tuple(files))
+                continue
+            image = rgb_image(path)
             if boxes:
-                key = boxes.key_of(path)
                 corners, scores = boxes.boxes(key, image.size), boxes.entries[key].scores
-                graph = predictor.graph(image, corners, labels.get(key), scores=scores, box_format="xyxy")
+                batch.append(
+                    (path, inputs, predictor.checked(image, corners, labels.get(key), scores, "xyxy"))
+                )
             else:
-                graph = predictor.graph(image)
+                batch.append((path, inputs, GivenImage(image)))
         except UserError as error:
             yield Outcome(path, problem=str(error))
-            continue
-        origin = Path(os.path.relpath(path.resolve(), out.resolve())).as_posix()
-        stem = _free_stem(out, path.stem, origin)
-        written = [out / f"{stem}.json", out / f"{stem}{_GRAPH_SUFFIX}"]
-        contents = {"picture": origin, "width": image.width, "height": image.height} | graph.as_json(top)
-        with replacing(written[0]) as scratch:
-            scratch.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
-        draw_graph(image, graph, written[1], top, min_score)
-        if graphml:
-            written.append(out / f"{stem}{_GRAPHML_SUFFIX}")
-            with replacing(written[-1]) as scratch:
-                networkx.write_graphml(graph.as_networkx(top, min_score), scratch, named_key_ids=True)
-        problem = None
-        if pair:
+        if len(batch) == predictor.batch_size:
+            yield from finish_batch()
+    yield from finish_batch()
+
+
+def _digest_of(image_path: Path) -> int:
+    try:
+        return file_digest(image_path)
+    except OSError as error:
+        raise UserError(f"{image_path}: the image cannot be read ({error.strerror})") from None
+
+
+@dataclass(frozen=True)
+class _OutputFolder:
+    """A folder, and the options of `predict_files` that say what goes into it."""
+
+    path: Path
+    top: int
+    min_score: float | None
+    pair: tuple[int, int] | None
+    graphml: bool
+    draw: bool
+
+    def files_of(self, image_path: Path) -> dict[str, Path]:
+        """Return the files that the image gets, by their suffixes."""
+        stem = _free_stem(self.path, image_path.stem, self._origin(image_path))
+        wanted = {
+            ".json": True,
+            _GRAPH_SUFFIX: self.draw,
+            _GRAPHML_SUFFIX: self.graphml,
+            _PAIR_SUFFIX: self.pair,
+        }
+        return {suffix: self.path / f"{stem}{suffix}" for suffix, is_wanted in wanted.items() if is_wanted}
+
+    def write(self, image_path: Path, image: Image, graph: SceneGraph) -> Outcome:
+        files, problem = self.files_of(image_path), None
+        contents = {"picture": self._origin(image_path), "width": image.width, "height": image.height}
+        with replacing(files[".json"]) as scratch:
+            text = json.dumps(contents | graph.as_json(self.top, self.min_score), indent=1)
+            scratch.write_text(text + "\n", encoding="utf-8")
+        if self.draw:
+            draw_graph(image, graph, files[_GRAPH_SUFFIX], self.top, self.min_score)
+        if self.graphml:
+            with replacing(files[_GRAPHML_SUFFIX]) as scratch:
+                networkx.write_graphml(
+                    graph.as_networkx(self.top, self.min_score), scratch, named_key_ids=True
+                )
+        if self.pair:
             try:
-                draw_pair(graph, pair, out / f"{stem}{_PAIR_SUFFIX}")
-                written.append(out / f"{stem}{_PAIR_SUFFIX}")
+                draw_pair(graph, self.pair, files[_PAIR_SUFFIX])
             except UserError as error:
-                problem = f"{path}: {error}"
-        yield Outcome(path, graph, tuple(written), problem)
+                del files[_PAIR_SUFFIX]
+                problem = f"{image_path}: {error}"
+        remarks = []
+        if graph.unmatched:
+            labels = ", ".join(graph.unmatched)
+            remarks.append(f"These objects have no relations, as the model has no such class: {labels}.")
+        if has_further_frames(image_path):
+            remarks.append(
+                "Only its first frame is used. Save the other frames as images to get their graphs."
+            )
+        return Outcome(image_path, graph, tuple(files.values()), problem, tuple(remarks))
+
+    def _origin(self, image_path: Path) -> str:
+        return Path(os.path.relpath(image_path.resolve(), self.path.resolve())).as_posix()
 
 
 def list_images(paths: Iterable[Path]) -> list[Path]:

@@ -16,6 +16,7 @@ from sbg.datasets.records import Box, FileName, Name, Side, read_json
 from sbg.errors import UserError
 from sbg.limits import MAX_BOXES_PER_IMAGE
 from sbg.overlap import PathIndex
+from sbg.predict.labels import Label
 
 _WRITE_CORNERS = f"write it as x1, y1, x2, y2, or name another format, as in {option('box_format', 'xywh')}"
 
@@ -49,16 +50,21 @@ def checked_scores(scores: NDArray, count: int | None) -> NDArray[np.float32]:
 
 def checked_labels(
     owner: str, labels: Sequence[int | str], classes: tuple[str, ...], first_class: int
-) -> list[int]:
-    """The classes, from 1, of names or of numbers from `first_class`. A refusal begins with `owner`."""
+) -> list[Label]:
+    """Turn class names, and numbers from `first_class`, into classes from 1. Any other name stays a name.
+
+    Raises:
+        UserError: if a number is no class. The message begins with `owner`.
+    """
     known = _classes_by_label(classes, first_class)
-    if unknown := [label for label in labels if label not in known]:
-        raise UserError(
-            f"{owner} has the unknown label {unknown[0]!r}; use a class name, such as {classes[1]!r}, or a "
-            f"number from {first_class} to {first_class + len(classes) - 2}, or say "
-            f"{option('first_class', 1 - first_class)}"
-        )
-    return [known[label] for label in labels]
+    for label in labels:
+        if label not in known and not (isinstance(label, str) and any(map(str.isalpha, label))):
+            raise UserError(
+                f"{owner} has the unknown label {label!r}; use a name, such as {classes[1]!r}, or a "
+                f"number from {first_class} to {first_class + len(classes) - 2}, or say "
+                f"{option('first_class', 1 - first_class)}"
+            )
+    return [known.get(label, label) for label in labels]
 
 
 @lru_cache(maxsize=1)
@@ -174,8 +180,8 @@ class BoxesFile:
                 )
         return corners
 
-    def labels(self, classes: tuple[str, ...]) -> dict[str, list[int]]:
-        """The classes, from 1, of each entry that has labels."""
+    def labels(self, classes: tuple[str, ...]) -> dict[str, list[Label]]:
+        """The `checked_labels` of each entry that has labels."""
         return {
             key: checked_labels(f"{self.path}: {key!r}", entry.labels or [], classes, self.first_class)
             for key, entry in self.entries.items()

@@ -7,9 +7,10 @@ from sbg import starter
 from sbg.cache_schema import Cache
 from sbg.corrections import Correction, fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
+from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.names import check_name
 from sbg.datasets import load_dataset
-from sbg.errors import UserError
+from sbg.errors import CacheError, UserError
 from sbg.evaluate.rows import require_correction
 from sbg.evaluate.saved_fits import fit_or_reuse
 from sbg.models import SceneGraphModel, load_model, load_weights
@@ -18,6 +19,7 @@ from sbg.models.detectors.class_matching import read_synonyms
 from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.predict.given_boxes import BoxesFile
+from sbg.predict.pixel_check import PixelCheck
 from sbg.predict.predictor import Predictor, require_same_model
 from sbg.project.check import current_cache, out_of_date, require_current
 from sbg.project.project import Project
@@ -47,6 +49,8 @@ def load_predictor(
     detector: Path | str | None = None,
     synonyms: Mapping[str, str] | Path | str | None = None,
     detector_score: float | None = None,
+    pixel_check: bool | None = None,
+    batch_size: int | None = None,
 ) -> Predictor:
     """The model of `settings`, or of `checkpoint`, with its generator. Without either, the starter model.
 
@@ -59,10 +63,12 @@ def load_predictor(
         method: a correction of your own, in place of the generator. Unless it is fitted, it is fitted on
             the cache of `settings`.
         corrected: False leaves the generator out.
-        strength: of the generator. By default, the greatest that was more often right than wrong on val.
+        strength: of the generator. By default, the greatest at which enough of its changes were right on val.
         detector: a hub name or a folder. It finds the objects of an image that comes without boxes.
         synonyms: from that detector's labels to the model's classes, or a JSON file of them.
         detector_score: the least score of an object that it passes on.
+        pixel_check: whether to check postures against the pixels. By default, only the starter model does.
+        batch_size: how many images the networks take at once. By default, 8 on a GPU and 1 on a CPU.
     """
     settings = load_settings(settings) if isinstance(settings, Path | str) else settings or Settings()
     if _is_starter_meant(settings, checkpoint):
@@ -73,6 +79,8 @@ def load_predictor(
     for path in (checkpoint, generator):
         if path and not path.is_file():
             raise UserError(f"{path}: no such file; check the path")
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"the batch size is {batch_size}; give 1 or more")
     if not corrected and strength is not None:
         raise UserError("--strength is the generator's; leave it out, or --no-generator")
     if method and (generator or not corrected):
@@ -83,17 +91,22 @@ def load_predictor(
 
     remarks, cache = [], None
     wanted = settings.detector if checkpoint is None and settings.has_hub_detector else DetectorSettings()
-    if checkpoint and starter.is_starter(checkpoint):
+    if is_starter := checkpoint is not None and starter.is_starter(checkpoint):
         model.name, wanted = starter.NAME, DetectorSettings(name=DEFAULT_DETECTOR)
         remarks.append(_STARTER_REMARK)
         own: Generator | None = load_generator(starter.GENERATOR)
     else:
         cache = Cache.find(settings.cache) if corrected and not (named or method) else None
         own = _cached_generator(cache, settings, model, checkpoint is None) if cache else None
+    trained = named or own
+    rules = trained.graph_rules if trained else None
+    if rules is None:
+        rules, remark = _rules_of_cache(settings, model)
+        remarks += remark
     chosen: Correction | None = None
     if method:
         chosen = _fitted_method(method, settings, model, strength)
-    elif corrected and (trained := named or own):
+    elif corrected and trained:
         try:
             require_same_model(trained, model)
         except UserError as error:
@@ -101,7 +114,7 @@ def load_predictor(
                 f"{generator or settings.cache}: {error}, or predict with --no-generator"
             ) from None
         if strength is None:
-            chosen, remark = _for_reading(trained, cache, is_named=named is not None)
+            chosen, remark = _for_reading(trained, cache, rules, is_named=named is not None)
             remarks += remark
         else:
             chosen = trained.with_strength(strength)
@@ -113,7 +126,8 @@ def load_predictor(
     )
     if matched and detector:
         remarks += matched.describe_unmatched()
-    return Predictor(model, chosen, takes_labels=task != "sgcls", detector=matched, remarks=remarks)
+    check = PixelCheck() if (is_starter if pixel_check is None else pixel_check) else None
+    return Predictor(model, chosen, task != "sgcls", matched, remarks, rules, check, batch_size)
 
 
 def _is_starter_meant(settings: Settings, checkpoint: Path | str | None) -> bool:
@@ -237,14 +251,29 @@ def _cached_generator(
     return generators[0]
 
 
+def _rules_of_cache(settings: Settings, model: SceneGraphModel) -> tuple[GraphRules | None, list[str]]:
+    """Learn the rules from the cache of `model`, if there is one. A graph can be drawn without them."""
+    try:
+        cache = Cache.find(settings.cache)
+        if (
+            cache
+            and cache.header.fingerprints.get("model") == model.fingerprint
+            and "train" in cache.splits()
+        ):
+            return GraphRules.learn(cache), []
+    except (UserError, CacheError) as error:
+        return None, [f"Relations are drawn by their scores alone, since the cache cannot be read: {error}"]
+    return None, []
+
+
 def _for_reading(
-    generator: Generator, cache: Cache | None, is_named: bool
+    generator: Generator, cache: Cache | None, rules: GraphRules | None, is_named: bool
 ) -> tuple[Generator | None, list[str]]:
     """`generator` at the strength that val found best for reading, and what its user should know of that."""
-    changes = generator.changes
-    if not changes and cache and (val := fitting_splits(cache)[1]):  # It is from an earlier release.
-        changes = count_changes(generator, val)
-    if gain := best_for_reading(changes):
+    changes, are_finer = generator.changes, generator.graph_rules is not None
+    if not (changes and are_finer) and cache and rules and (val := fitting_splits(cache)[1]):
+        changes, are_finer = count_changes(generator, val, rules), True
+    if gain := best_for_reading(changes, are_finer):
         return generator.with_strength(gain.strength), []
     cause = f"on validation, {changes[-1]}" if changes else "it has no record of a validation"
     if is_named:

@@ -27,7 +27,8 @@ def draw_pair(graph: SceneGraph, pair: tuple[int, int], path: Path | str) -> Non
     shown = shown[np.argsort(-before[shown], kind="stable")]
     names = [shortened(graph.predicates[column + 1]) for column in shown]
     before, after = before[shown], after[shown]
-    verdict = names[0] + (f" → {names[after.argmax()]}" if after.argmax() else "")
+    chosen = graph.columns[rows[0]]
+    verdict = names[0] + (f" → {shortened(graph.predicates[chosen + 1])}" if chosen != shown[0] else "")
     title = f"{shortened(graph.object_name(pair[0]))}, {shortened(graph.object_name(pair[1]))}: {verdict}"
 
     with plain_text([title, graph.model, *names]):

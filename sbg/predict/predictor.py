@@ -1,26 +1,56 @@
-"""A frozen model and its generator, applied to one image at a time."""
+"""A frozen model and its generator, applied to new images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from PIL.Image import Image
 from torch import Tensor
 
 from sbg.boxes import BoxFormat
 from sbg.cache_schema.record import as_numpy
 from sbg.corrections import Correction
+from sbg.corrections.graph_rules import GraphRules
 from sbg.devices import exact_convolutions, naming_a_full_gpu, pick_device
 from sbg.errors import UserError
 from sbg.metrics.scorer import score_pairs
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
+from sbg.models.detectors.base import rows_by_shape
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.scoring import no_features, score_in_chunks
 from sbg.pairs import Layout, Pairs
+from sbg.predict.confidence import confident_pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores
 from sbg.predict.images import ImageLike, rgb_image
+from sbg.predict.labels import DetectedLabels, Label, classes_for, with_own_labels
+from sbg.predict.pixel_check import PixelCheck
 from sbg.scene_graph import SceneGraph
+from sbg.train_bgan import Generator
 
 Labels = Sequence[int | str] | NDArray | Tensor
+
+# A CPU gains nothing from a batch.
+_GPU_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True)
+class GivenImage:
+    """An RGB image and what is known of its N objects. `Predictor.checked` makes one.
+
+    Attributes:
+        boxes: (N, 4) x1, y1, x2, y2 in the image's pixels.
+        scores: (N,) from 0 to 1.
+        detector: the name of the hub detector that found the boxes, if one did.
+    """
+
+    image: Image
+    boxes: Tensor | None = None
+    labels: list[Label] | None = None
+    scores: Tensor | None = None
+    detector: str | None = None
 
 
 def require_same_model(correction: Correction, model: SceneGraphModel) -> None:
@@ -40,6 +70,9 @@ class Predictor:
         takes_labels: False if given boxes are classified even when they come with labels.
         detector: finds the objects of an image that comes without boxes, in place of the model's own.
         remarks: what its user should know of how it was put together.
+        rules: which predicates a generator may replace, and which relations are likely enough to draw.
+        pixel_check: looks at the postures that the confident relations name, or None.
+        batch_size: how many images `graphs` gives to the networks at once.
     """
 
     @naming_a_full_gpu("stop what else uses it")
@@ -50,6 +83,9 @@ class Predictor:
         takes_labels: bool = True,
         detector: MatchedDetector | None = None,
         remarks: Sequence[str] = (),
+        rules: GraphRules | None = None,
+        pixel_check: PixelCheck | None = None,
+        batch_size: int | None = None,
     ) -> None:
         if generator is not None:
             require_same_model(generator, model)
@@ -57,6 +93,12 @@ class Predictor:
                 raise UserError(f"{generator.method} reads object features, which sbg's models do not give")
         self.model, self.generator = model.to(pick_device()), generator
         self.takes_labels, self.detector, self.remarks = takes_labels, detector, list(remarks)
+        counts = (
+            generator.counts if isinstance(generator, Generator) else torch.zeros(len(model.predicates) - 1)
+        )
+        self.rules = rules or GraphRules.from_counts(as_numpy(counts))
+        self.pixel_check = pixel_check
+        self.batch_size = batch_size or (_GPU_BATCH_SIZE if self.model.device.type == "cuda" else 1)
 
     def __repr__(self) -> str:
         model = self.model
@@ -79,9 +121,6 @@ class Predictor:
         if not has_boxes and self.model.detector.num_classes is None:
             raise UserError(f"the model has no detector, so it needs each image's boxes; {fix}")
 
-    @torch.no_grad()
-    @exact_convolutions()
-    @naming_a_full_gpu("stop what else uses it")
     def graph(
         self,
         image: ImageLike,
@@ -98,34 +137,95 @@ class Predictor:
             image: a file, which is turned upright; a PIL image of any mode; or an array or tensor of shape
                 (H, W), (H, W, C) or (C, H, W), with integers from 0 to 255 or floats from 0 to 1.
             boxes: (N, 4) x1, y1, x2, y2 in the image's pixels, unless `box_format` says otherwise.
-            labels: (N,) their classes, by name or by number from `first_class`.
+            labels: (N,) their classes, by name or by number from `first_class`. A name that the model does
+                not know is kept.
             scores: (N,) how sure their source is of them, from 0 to 1. They multiply the objects' scores.
         """
-        model, device = self.model, self.model.device
-        image = rgb_image(image)
-        corners = classes = confidence = count = None
-        unmatched: tuple[str, ...] = ()
+        given = self.checked(image, boxes, labels, scores, box_format, first_class)
+        return self.graphs_of_batch([given])[0]
+
+    def graphs(self, images: Iterable[ImageLike]) -> Iterator[SceneGraph]:
+        """Yield the graph of each image, in order. Only one batch of images is in memory at a time."""
+        if isinstance(images, str):
+            raise UserError(f"`graphs` takes many images; give a list, or call `graph({images!r})`")
+        checked = map(self.checked, images)
+        while batch := list(islice(checked, self.batch_size)):
+            yield from self.graphs_of_batch(batch)
+
+    def checked(
+        self,
+        image: ImageLike,
+        boxes: ArrayLike | None = None,
+        labels: Labels | None = None,
+        scores: ArrayLike | None = None,
+        box_format: BoxFormat | None = None,
+        first_class: int = 1,
+    ) -> GivenImage:
+        """Read and check the arguments of `graph`, so that one bad image does not spoil its batch."""
+        given, count = GivenImage(rgb_image(image)), None
         if boxes is not None:
-            corners = torch.tensor(checked_boxes(as_numpy(boxes), image.size, box_format)).float()
-            count = len(corners)
+            corners = torch.tensor(checked_boxes(as_numpy(boxes), given.image.size, box_format)).float()
+            given, count = replace(given, boxes=corners), len(corners)
         if labels is not None and self.takes_labels:
-            classes = self._checked_labels(labels, count, first_class)
+            if (values := as_numpy(labels)).shape != (count,):
+                raise UserError(f"there are {count or 0} boxes but {values.size} labels; give each box one")
+            # One by one, because an array of names and numbers would hold the numbers as text.
+            plain = [as_numpy(label).item() for label in labels]
+            given = replace(given, labels=checked_labels("a box", plain, self.model.classes, first_class))
         if scores is not None:
-            confidence = torch.from_numpy(checked_scores(as_numpy(scores), count))
-        if corners is None and self.detector:
-            found, unmatched = self.detector.detect(image)
-            corners, classes, confidence = (
-                found.boxes,
-                found.labels if self.takes_labels else None,
-                found.scores,
-            )
-        preprocessed = model.detector.prepare(image, image.size)
-        (maps,) = model.feature_maps([preprocessed])
-        given = (None if tensor is None else tensor.to(device) for tensor in (corners, classes, confidence))
-        objects = model.find_objects(preprocessed, maps, *given)
+            given = replace(given, scores=torch.from_numpy(checked_scores(as_numpy(scores), count)))
+        return given
+
+    @torch.no_grad()
+    @exact_convolutions()
+    @naming_a_full_gpu("stop what else uses it, or lower --batch-size")
+    def graphs_of_batch(self, batch: Sequence[GivenImage]) -> list[SceneGraph]:
+        """Return the graph of each image. A graph does not depend on the other images of the batch."""
+        batch = self._with_detections(batch)
+        preprocessed = [self.model.detector.prepare(given.image, given.image.size) for given in batch]
+        graphs = {}
+        for rows in rows_by_shape(image.pixels for image in preprocessed):
+            for row, maps in zip(
+                rows, self.model.feature_maps([preprocessed[row] for row in rows]), strict=True
+            ):
+                graph = self._scored_graph(batch[row], preprocessed[row], maps)
+                graphs[row] = self._for_a_reader(graph, batch[row].image)
+        return [graphs[row] for row in range(len(batch))]
+
+    def _with_detections(self, batch: Sequence[GivenImage]) -> list[GivenImage]:
+        """Let the hub detector find the objects of the images that have no boxes."""
+        completed, rows = list(batch), [row for row, given in enumerate(batch) if given.boxes is None]
+        if self.detector and rows:
+            labelled = DetectedLabels(self.detector, self.model.classes)
+            detections = self.detector.detect_unmatched([batch[row].image for row in rows])
+            for row, (found, labels) in zip(rows, map(labelled.of, detections), strict=True):
+                completed[row] = GivenImage(
+                    batch[row].image,
+                    found.boxes,
+                    labels if self.takes_labels else None,
+                    found.scores,
+                    self.detector.name,
+                )
+        return completed
+
+    def _scored_graph(
+        self, given: GivenImage, preprocessed: PreprocessedImage, maps: list[Tensor]
+    ) -> SceneGraph:
+        """Score all pairs. The model does not see an object for whose label it has no class."""
+        model, classes = self.model, None
+        seen: Tensor | slice = slice(None)
+        if given.labels is not None:
+            classes = torch.tensor(classes_for(given.labels, model.classes), dtype=torch.long)
+            seen = classes > 0
+        known = (given.boxes, classes, given.scores)
+        objects = model.find_objects(
+            preprocessed,
+            maps,
+            *(None if values is None else values[seen].to(model.device) for values in known),
+        )
         pairs = model.candidate_pairs(objects).long()
         uncorrected, corrected = self._score(preprocessed, maps, objects, pairs)
-        return SceneGraph(
+        graph = SceneGraph(
             classes=model.classes,
             predicates=model.predicates,
             boxes=objects.boxes.cpu().numpy(),
@@ -137,17 +237,20 @@ class Predictor:
             model=model.name,
             method=self.generator.method if self.generator else None,
             strength=self.generator.strength if self.generator else None,
-            detector=self.detector.name if self.detector and boxes is None else None,
-            unmatched=unmatched,
+            detector=given.detector,
         )
+        if given.boxes is None or given.labels is None:
+            return graph
+        return with_own_labels(graph, given.boxes, given.labels, given.scores)
 
-    def _checked_labels(self, labels: Labels, count: int | None, first_class: int) -> Tensor:
-        if (given := as_numpy(labels)).shape != (count,):
-            raise UserError(f"there are {count or 0} boxes but {given.size} labels; give each box one")
-        # One by one, because an array of names and numbers would hold the numbers as text.
-        plain = [as_numpy(label).item() for label in labels]
-        classes = checked_labels("a box", plain, self.model.classes, first_class)
-        return torch.tensor(classes, dtype=torch.long)
+    def _for_a_reader(self, graph: SceneGraph, image: Image) -> SceneGraph:
+        """Choose each pair's predicate, and the pairs to draw. A user's own correction chooses freely."""
+        if isinstance(self.generator, Generator):
+            graph = replace(graph, chosen_columns=self.rules.refined(graph.uncorrected, graph.corrected))
+        is_confident = confident_pairs(graph, self.rules)
+        if self.pixel_check:
+            is_confident[self.pixel_check.contradicted(image, graph, np.flatnonzero(is_confident))] = False
+        return replace(graph, is_confident=is_confident)
 
     def _score(
         self, preprocessed: PreprocessedImage, maps: list[Tensor], objects: Objects, pairs: Tensor

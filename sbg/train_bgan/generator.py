@@ -12,6 +12,7 @@ from sbg.cache_schema import Header
 from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.corrections.base import Correction
 from sbg.corrections.changes import ChangedPredicates
+from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.splits import Split
 from sbg.errors import UserError
 from sbg.pairs import Layout, Pairs
@@ -30,6 +31,7 @@ class Generator(Correction, nn.Module, ABC):
 
     Attributes:
         changes: what it did to the best predicates of val, at each of some strengths; empty without a val.
+        graph_rules: what `sbg predict` needs to know of the cache; None if it was not recorded.
     """
 
     kinds: ClassVar[dict[str, type["Generator"]]] = {}
@@ -43,6 +45,7 @@ class Generator(Correction, nn.Module, ABC):
     seed: int
     strength: float = 1.0
     changes: Sequence[ChangedPredicates] = ()
+    graph_rules: GraphRules | None = None
     moves_background = False
     is_scored_on_request = False
     counts: Tensor
@@ -188,8 +191,12 @@ class Generator(Correction, nn.Module, ABC):
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         state = self.state_dict()
         tensors = {stored: state[key] for key, stored in self._stored_keys().items()}
-        changes = {"changes": [each._asdict() for each in self.changes]} if self.changes else {}
-        return tensors, {"recipe": self.recipe.model_dump(), "tables": self.table_names} | changes
+        fields: dict[str, Any] = {"recipe": self.recipe.model_dump(), "tables": self.table_names}
+        if self.changes:
+            fields["changes"] = [each._asdict() for each in self.changes]
+        if self.graph_rules:
+            fields["graph_rules"] = self.graph_rules.model_dump()
+        return tensors, fields
 
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Any:
@@ -202,6 +209,11 @@ class Generator(Correction, nn.Module, ABC):
         generator = kind(kind.recipe.model_validate(kind.earlier_settings | fields["recipe"]), fields["seed"])
         generator.initialise(Header(**fields["header"]), {name: tensors[name] for name in fields["tables"]})
         generator.load_state_dict({key: tensors[stored] for key, stored in generator._stored_keys().items()})
-        generator.changes = [ChangedPredicates(**each) for each in fields.get("changes", ())]
+        generator.changes = [
+            ChangedPredicates(*(each[name] for name in ChangedPredicates._fields))
+            for each in fields.get("changes", ())
+        ]
+        if "graph_rules" in fields:
+            generator.graph_rules = GraphRules(**fields["graph_rules"])
         generator.is_fitted = True
         return generator.requires_grad_(False)

@@ -8,6 +8,7 @@ from typing import Any
 from sbg.cache_schema import Cache
 from sbg.corrections import fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
+from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.names import check_name
 from sbg.devices import naming_a_full_gpu
 from sbg.errors import UserError
@@ -47,8 +48,9 @@ def train_generator(
     cache.manifest("train")  # Refuses a missing or unfinished split.
     train, val = fitting_splits(cache)
     generator = new_generator(recipe, seed, name).fit_on(train, val)
+    generator.graph_rules = GraphRules.learn(cache)
     if val and val.name in cache.splits():
-        generator.changes = count_changes(generator, val)
+        generator.changes = count_changes(generator, val, generator.graph_rules)
     requested = recipe.model_dump(exclude_unset=True) | {"name": recipe.name}
     assert generator.lineage is not None
     generator.lineage = generator.lineage.model_copy(update={"settings": requested, "overridden": configured})
@@ -81,7 +83,8 @@ def describe_training(cache: Cache, generator: Generator) -> str:
         lines.append(f"On validation, {gain}. `sbg predict` applies it at that strength.")
     elif generator.changes:
         lines.append(
-            f"On validation, {generator.changes[-1]}. With no clear gain, `sbg predict` leaves it out."
+            f"On validation, {generator.changes[-1]}. "
+            "Too few changes are right at every strength, so `sbg predict` leaves it out."
         )
     counts = generator.counts.tolist()
     if unseen := [name for name, count in zip(cache.header.predicates[1:], counts, strict=True) if not count]:

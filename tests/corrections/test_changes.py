@@ -3,6 +3,7 @@ import pytest
 
 from sbg.corrections import Reweight, fitting_splits
 from sbg.corrections.changes import ChangedPredicates, best_for_reading, count_changes
+from sbg.corrections.graph_rules import GraphRules
 from sbg.pairs import Pairs
 from sbg.train_bgan import load_generator, train_generator
 from sbg.train_bgan.recipes import resolve_recipe
@@ -17,14 +18,17 @@ def test_the_counts_are_those_of_a_loop(toy_cache, tmp_path):
             given = Pairs.from_part(part, toy_cache.header, val.device)
             scores = generator.with_strength(changes.strength).score(given)
             for row in np.flatnonzero(part.pair_labels):
-                before, after = given.probabilities[row].argmax() + 1, scores[row].argmax() + 1
+                coarse = int(given.probabilities[row].argmax())
+                allowed = [coarse, *generator.graph_rules.finer[coarse]]
+                before, after = coarse + 1, max(allowed, key=lambda column: scores[row, column]) + 1
                 pairs, changed = pairs + 1, changed + (before != after)
                 right += before != after == part.pair_labels[row]
                 wrong += after != before == part.pair_labels[row]
-        assert changes[1:5] == (pairs, changed, right, wrong)
+        assert changes[1:] == (pairs, changed, right, wrong)
     assert best_for_reading(generator.changes)
     generator.save(tmp_path / "g.safetensors")
-    assert load_generator(tmp_path / "g.safetensors").changes == generator.changes
+    loaded = load_generator(tmp_path / "g.safetensors")
+    assert (loaded.changes, loaded.graph_rules) == (generator.changes, generator.graph_rules)
 
 
 def test_weights_that_know_nothing_of_a_pair_are_no_gain(toy_cache):
@@ -32,17 +36,23 @@ def test_weights_that_know_nothing_of_a_pair_are_no_gain(toy_cache):
     train, val = fitting_splits(toy_cache)
     reweight = Reweight().fit_on(train, val)
     reweight.counts = reweight.counts * reweight.counts.new_tensor([100, 100, 100, 1, 1])
-    changes = count_changes(reweight, val)
+    changes = count_changes(reweight, val, GraphRules.from_counts(reweight.counts.numpy()))
     assert changes[0].changed == 0
     assert changes[-1].changed == changes[-1].pairs
     assert best_for_reading(changes) is None
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "error", "is_gain"),
-    [(40, 20, 8, True), (40, 33, 8, False), (5, 0, 2, False), (20, 40, 8, False)],
+    ("right", "wrong", "are_finer", "is_chosen"),
+    [
+        (40, 79, True, True),
+        (40, 80, True, False),
+        (40, 39, False, True),
+        (40, 40, False, False),
+        (5, 0, True, False),
+    ],
 )
-def test_a_gain_is_beyond_chance(right, wrong, error, is_gain):
-    weak = ChangedPredicates(0, 100, 80, right, wrong, error)
-    level, harmful = ChangedPredicates(0.1, 100, 90, 41, 40, 9), ChangedPredicates(1, 100, 95, 40, 50, 9)
-    assert best_for_reading([weak, level, harmful]) == (level if is_gain else None)
+def test_the_strength_is_the_greatest_with_enough_right_changes(right, wrong, are_finer, is_chosen):
+    weak, middle = (ChangedPredicates(strength, 500, 150, right, wrong) for strength in (0, 0.1))
+    harmful = ChangedPredicates(1, 500, 300, 40, 200)
+    assert best_for_reading([weak, middle, harmful], are_finer) == (middle if is_chosen else None)

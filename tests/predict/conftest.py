@@ -5,6 +5,8 @@ import pytest
 
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
+from sbg.errors import UserError
+from sbg.models import downloads
 from sbg.settings import load_settings
 
 
@@ -22,3 +24,13 @@ def sgcls_project(tmp_path_factory, sbg):
     (folder / "boxes.json").write_text(json.dumps({"new.png": {"boxes": scene.boxes.tolist()}}))
     shutil.rmtree(folder / "data")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_download(monkeypatch):
+    """A test that needs a pretrained model makes its own. The hub is never asked."""
+
+    def refuse(name, role):
+        raise UserError(f"{role} {name} is not downloaded in tests")
+
+    monkeypatch.setattr(downloads, "_require_on_hub", refuse)

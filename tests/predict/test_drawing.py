@@ -1,13 +1,17 @@
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from matplotlib.colors import to_rgb
 from PIL import Image
 
 from sbg.predict import SceneGraph, draw_graph, draw_pair
 from sbg.predict.canvas import CHANGED
-from sbg.predict.drawing import relations_to_draw
+from sbg.predict.drawing import objects_to_draw, relations_to_draw
+from sbg.predict.tags import place_tags
 
 BEFORE = np.array([[0.6, 0.3], [0.01, 0.02], [0.5, 0.1]], np.float32)
 GRAPH = SceneGraph(
@@ -54,7 +58,8 @@ def test_the_least_score_is_the_users_or_follows_the_best():
     assert GRAPH.default_min_score == pytest.approx(0.2 * 0.54)
     doubted = replace(GRAPH, object_scores=np.full(3, 0.1, np.float32))
     assert not relations_to_draw(doubted)
-    assert doubted.headline(None) == "3 objects, and no relation reaches the score 0.01; the best has 0.0054"
+    assert doubted.headline(None) == "3 objects, and no relation is likely enough to draw"
+    assert doubted.headline(0.01) == "3 objects, and no relation reaches the score 0.01; the best has 0.0054"
 
 
 def test_no_box_below_the_least_score_is_drawn(tmp_path):
@@ -85,3 +90,29 @@ def test_names_stay_text(tmp_path, name):
 @pytest.mark.parametrize("size", [(1, 1), (5000, 2), (2, 5000)])
 def test_images_of_any_shape(tmp_path, size):
     assert max(drawn(GRAPH, tmp_path / "a.png", size).shape) < 2500
+
+
+def test_a_large_sure_object_is_boxed_however_many_small_ones_there_are():
+    spectators = [[4 * number, 0, 4 * number + 3, 5] for number in range(20)]
+    crowd = replace(
+        GRAPH,
+        boxes=np.array([*spectators, [30, 10, 60, 58], [0, 10, 25, 58]], np.float32),
+        labels=np.ones(22, int),
+        object_scores=np.array([1] * 20 + [0.998, 0.3], np.float32),
+    )
+    rows = objects_to_draw(crowd, relations_to_draw(crowd), (100, 60))
+    assert rows[0] == 20
+    assert {0, 1, 2} <= set(rows)
+    assert 21 not in rows
+    assert len(rows) == 8
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(1, 30), st.sampled_from([1, 30, 400]))
+def test_no_tag_hides_another(seed, count, side):
+    rng = np.random.default_rng(seed)
+    boxes = np.sort(rng.uniform(0, side, (count, 2, 2)), axis=1).reshape(count, 4)
+    widths = rng.uniform(40, 120, count)
+    tags = place_tags(boxes, widths.tolist(), side)
+    assert tags[:, 2] - tags[:, 0] == pytest.approx(widths)
+    for first, second in combinations(tags, 2):
+        assert (np.minimum(first[2:], second[2:]) <= np.maximum(first[:2], second[:2])).any()

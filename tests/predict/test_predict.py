@@ -48,6 +48,7 @@ def test_the_graph_before_and_after(sbg):
             "relations"
         ]
     assert sorted(path.name for path in Path("out").iterdir()) == [
+        ".sbg-done",
         "new.graph.png",
         "new.json",
         "new.pair.png",
@@ -91,10 +92,8 @@ def test_a_generator_is_applied_as_far_as_validation_showed_a_gain(sbg, refused)
         output = sbg("predict", "new.png", "--boxes", "boxes.json", *options)
         return read("graphs/new.json").get("strength"), output
 
-    harm = ChangedPredicates(1, 100, 60, 10, 40, 7)
-    rewrite_changes(
-        [ChangedPredicates(0, 100, 20, 15, 1, 4), ChangedPredicates(0.1, 100, 30, 20, 5, 5), harm]
-    )
+    harm = ChangedPredicates(1, 100, 60, 10, 40)
+    rewrite_changes([ChangedPredicates(0, 100, 20, 15, 1), ChangedPredicates(0.1, 100, 30, 20, 5), harm])
     assert applied()[0] == applied("--generator", "g.safetensors")[0] == 0.1
     rewrite_changes([harm])
     strength, output = applied()
@@ -189,7 +188,7 @@ def test_too_few_boxes_for_a_relation(sbg, count):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"labels": [1, 2, "dog"]}, "'new.png' has the unknown label 'dog'"),
+        ({"labels": [1, 2, "99"]}, "'new.png' has the unknown label '99'"),
         ({"labels": [0, 1, 2]}, "'new.png' has the unknown label 0"),
         ({"labels": [1]}, "'new.png' has 3 boxes but 1 labels"),
         ({"boxes": [[50, 50, 20, 20]]}, "box 0 of 'new.png' has no area"),

@@ -137,9 +137,19 @@ def test_labels_are_names_or_numbers(predictor, image, labels, first_class):
 
 
 @pytest.mark.parametrize("name", ["dog", "__background__"])
-def test_an_unknown_name_is_refused(predictor, image, name):
-    with pytest.raises(UserError, match=f"unknown label '{name}'; use a class name, such as 'car'"):
-        predictor.graph(image, BOXES, ["car", name, "road"])
+def test_an_unknown_name_is_kept_without_relations(predictor, image, name):
+    graph = predictor.graph(image, BOXES, ["car", name, "road"], scores=[0.9, 0.8, 0.7])
+    assert [graph.classes[label] for label in graph.labels] == ["car", name, "road"]
+    assert graph.object_scores.tolist() == pytest.approx([0.9, 0.8, 0.7])
+    assert (graph.unmatched, graph.pairs.tolist()) == ((name,), [[0, 2], [2, 0]])
+    without = predictor.graph(image, [BOXES[0], BOXES[2]], ["car", "road"])
+    assert np.array_equal(graph.corrected, without.corrected)
+
+
+def test_no_label_need_be_known(predictor, image):
+    graph = predictor.graph(image, BOXES, ["forklift", "pallet", "forklift"])
+    assert [entry["label"] for entry in graph.as_json()["objects"]] == ["forklift", "pallet", "forklift"]
+    assert graph.headline() == "3 objects, no relation"
 
 
 def test_paths_may_be_strings(sgcls_project, tmp_path):

@@ -29,6 +29,7 @@ class Answers(HubDetector):
     """A rider found twice, a horse, a toaster, and a dog that it doubts."""
 
     confident_score = 0.8
+    takes_batches = False
 
     def limit_size(self, short_side):
         pass
@@ -67,6 +68,7 @@ def test_a_photograph_needs_no_project(sbg):
     assert [(entry["label"], entry["score"]) for entry in graph["objects"]] == [
         ("person", 0.99),
         ("horse", 0.95),
+        ("toaster", 0.9),
     ]
     assert (graph["model"], graph["method"], graph["detector"]) == (
         "starter",
@@ -76,6 +78,7 @@ def test_a_photograph_needs_no_project(sbg):
     assert graph["unmatched"] == ["toaster"]
     assert 0 < graph["strength"] < 1
     assert sorted(path.as_posix() for path in Path().rglob("*.*")) == [
+        "graphs/.sbg-done",
         "graphs/photo.graph.png",
         "graphs/photo.json",
         "photo.jpg",
@@ -150,6 +153,36 @@ def test_from_python():
     assert [
         (graph.nodes[a]["label"], name, graph.nodes[b]["label"]) for a, b, name in graph.edges(data="label")
     ] == [("person", "riding", "horse")]
+
+
+def drawn(boxes, labels):
+    graph = load_predictor(pixel_check=False).graph("photo.jpg", boxes, labels)
+    name = graph.object_name
+    return graph, [
+        f"{name(each.subject)} {graph.predicates[each.predicate]} {name(each.object)}"
+        for each in graph.confident_relations()
+    ]
+
+
+def test_a_bystander_does_not_ride_the_riders_horse():
+    graph, relations = drawn([RIDER, HORSE, [380, 60, 480, 330]], ["person", "horse", "person"])
+    riders = [
+        each.subject for each in graph.relations() if graph.predicates[each.predicate] in ("on", "riding")
+    ]
+    assert {0, 2} <= set(riders)
+    assert [each for each in relations if each.endswith("horse #1")] == ["person #0 riding horse #1"]
+
+
+def test_an_unknown_label_is_seen_as_a_like_class_and_keeps_its_name():
+    graph, relations = drawn([RIDER, [200, 280, 420, 320]], ["person", "snowboard"])
+    assert graph.as_json()["stand_ins"] == {"snowboard": "skateboard"}
+    assert relations in (["person #0 on snowboard #1"], ["person #0 riding snowboard #1"])
+
+
+def test_nobody_wears_a_wine_glass():
+    graph, relations = drawn([[200, 40, 440, 470], [290, 120, 340, 200]], ["person", "wine glass"])
+    assert graph.stand_ins == {"wine glass": "cup"}
+    assert relations == ["person #0 holding wine glass #1"]
 
 
 def test_it_is_small_and_holds_no_path():

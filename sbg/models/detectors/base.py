@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,3 +137,11 @@ class Detector(nn.Module, ABC):
     def box_mlp(self) -> tuple[nn.Linear, nn.Linear] | None:
         """The box head's two hidden layers, from which a relation model of equal width starts."""
         return None
+
+
+def rows_by_shape(pixels: Iterable[Tensor | None]) -> list[list[int]]:
+    """Group the positions of the images that can share a batch without further padding."""
+    rows: dict[torch.Size | None, list[int]] = {}
+    for row, image in enumerate(pixels):
+        rows.setdefault(None if image is None else image.shape, []).append(row)
+    return list(rows.values())

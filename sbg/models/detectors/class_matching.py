@@ -66,17 +66,20 @@ def read_synonyms(path: Path | str) -> dict[str, str]:
 
 
 def match_classes(
-    labels: Sequence[str], classes: Sequence[str], synonyms: Mapping[str, str] | None = None
+    labels: Sequence[str],
+    classes: Sequence[str],
+    synonyms: Mapping[str, str] | None = None,
+    alternatives: Mapping[str, Sequence[str]] = SYNONYMS,
 ) -> ClassMatch:
     """Find each of a detector's `labels` among `classes` (background first).
 
-    The user's `synonyms`, from label to class, come first; then the label itself; then `SYNONYMS`. Case,
-    spaces, hyphens and underscores do not count, nor does a plural s where no name matches as it is.
+    The user's `synonyms`, from label to class, come first; then the label itself; then its `alternatives`.
+    Case, spaces, hyphens and underscores do not count, nor does a plural s where no name matches as it is.
     """
     exact = {name: index for index, name in enumerate(classes) if index}
     plain = _first_indices((_plain(name), index) for name, index in exact.items())
     singular = _first_indices((_singular(name), index) for name, index in plain.items())
-    built_in = {_plain(label): names for label, names in SYNONYMS.items()}
+    built_in = {_plain(label): names for label, names in alternatives.items()}
     own = {_plain(label): name for label, name in (synonyms or {}).items()}
 
     def find(label: str) -> int:

@@ -13,6 +13,7 @@ from torchvision.ops import box_convert
 
 from sbg.errors import UserError
 from sbg.models.boxes import box_iou, clip_boxes
+from sbg.models.detectors.base import rows_by_shape
 from sbg.models.detectors.class_matching import ClassMatch
 from sbg.models.downloads import load_or_download
 
@@ -74,6 +75,7 @@ class HubDetector(nn.Module):
     """
 
     confident_score = 0.5
+    takes_batches = True
 
     def __init__(self, name: str, network: Any, processor: Any, labels: Sequence[str]) -> None:
         super().__init__()
@@ -92,28 +94,47 @@ class HubDetector(nn.Module):
             size.longest_edge = size.longest_edge * short_side // size.shortest_edge
             size.shortest_edge = short_side
 
-    @torch.no_grad()
     def detect(self, image: Image, min_score: float) -> LabelledBoxes:
         """The objects of an RGB `image` that score at least `min_score`, with duplicates merged."""
-        longest = _MAX_ASPECT_RATIO * min(image.size)
-        seen = image.resize((min(image.width, longest), min(image.height, longest)))
-        found = self._detect(seen, min_score)
-        boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
-        stretch = torch.tensor([image.width / seen.width, image.height / seen.height] * 2)
-        boxes = clip_boxes(boxes.float() * stretch, image.size)
-        kept = (scores >= min_score) & (boxes[:, 2:] > boxes[:, :2]).all(dim=1) & (labels < len(self.labels))
-        candidates = LabelledBoxes(boxes, scores.float(), labels.long())[kept]
-        return candidates[candidates.scores.argsort(descending=True, stable=True)].merged()
+        return self.detect_all([image], min_score)[0]
+
+    @torch.no_grad()
+    def detect_all(self, images: Sequence[Image], min_score: float) -> list[LabelledBoxes]:
+        """Do `detect` for each image. The network takes the images in batches where it can."""
+        resized = [_squeezed(image) for image in images]
+        if self.takes_batches and len(images) > 1:
+            results = self._detect_batches(resized, min_score)
+        else:
+            results = [self._detect(image, min_score) for image in resized]
+        detections = []
+        for image, seen, found in zip(images, resized, results, strict=True):
+            boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
+            stretch = torch.tensor([image.width / seen.width, image.height / seen.height] * 2)
+            boxes = clip_boxes(boxes.float() * stretch, image.size)
+            has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+            kept = (scores >= min_score) & has_area & (labels < len(self.labels))
+            candidates = LabelledBoxes(boxes, scores.float(), labels.long())[kept]
+            detections.append(candidates[candidates.scores.argsort(descending=True, stable=True)].merged())
+        return detections
 
     def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
         """The `boxes`, `scores` and `labels` of transformers' post-processing."""
-        outputs, (width, height) = self._outputs(image)
-        return self.processor.post_process_object_detection(
-            outputs, threshold=min_score, target_sizes=[(height, width)]
-        )[0]
+        return self._detect_batches([image], min_score)[0]
 
-    def _outputs(self, image: Image, **text: Any) -> tuple[Any, tuple[float, float]]:
-        """The network's outputs, and the width and height of its canvas in the pixels of `image`.
+    def _detect_batches(self, images: Sequence[Image], min_score: float) -> list[dict[str, Tensor]]:
+        """Only inputs of one shape share a batch, because padding would change an image's detections."""
+        inputs, canvases = zip(*map(self._inputs, images), strict=True)
+        results: dict[int, dict[str, Tensor]] = {}
+        for rows in rows_by_shape(tensors["pixel_values"] for tensors in inputs):
+            batch = {name: torch.cat([inputs[row][name] for row in rows]) for name in inputs[rows[0]]}
+            found = self.processor.post_process_object_detection(
+                self.network(**batch), threshold=min_score, target_sizes=[canvases[row][::-1] for row in rows]
+            )
+            results.update(zip(rows, found, strict=True))
+        return [results[row] for row in range(len(images))]
+
+    def _inputs(self, image: Image, **text: Any) -> tuple[Any, tuple[float, float]]:
+        """The network's inputs, and the width and height of its canvas in the pixels of `image`.
 
         A processor may pad the image at its right and bottom. The boxes are then fractions of the padded
         canvas, because the processor scales the training boxes in that way.
@@ -124,20 +145,19 @@ class HubDetector(nn.Module):
             is_image = mask[0].bool()
             width *= is_image.shape[1] / int(is_image[0].sum())
             height *= is_image.shape[0] / int(is_image[:, 0].sum())
-        return self.network(**inputs.to(self.network.device)), (width, height)
+        return inputs.to(self.network.device), (width, height)
 
 
 class PromptedDetector(HubDetector):
     """An open-vocabulary detector that encodes each label apart: OWL-ViT, OWLv2 and OmDet-Turbo."""
 
     confident_score = 0.2
+    takes_batches = False
 
     def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
-        outputs, (width, height) = self._outputs(
-            image, text=[list(map(_prompt, self.labels))], truncation=True
-        )
+        inputs, (width, height) = self._inputs(image, text=[list(map(_prompt, self.labels))], truncation=True)
         return self.processor.post_process_grounded_object_detection(
-            outputs, threshold=min_score, target_sizes=[(height, width)]
+            self.network(**inputs), threshold=min_score, target_sizes=[(height, width)]
         )[0]
 
 
@@ -149,11 +169,13 @@ class GroundingDetector(HubDetector):
     """
 
     confident_score = 0.3
+    takes_batches = False
 
     def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
         boxes, scores = [], []
         for prompts, spans in self._captions():
-            outputs, canvas = self._outputs(image, text=". ".join(prompts) + ".")
+            inputs, canvas = self._inputs(image, text=". ".join(prompts) + ".")
+            outputs = self.network(**inputs)
             by_token = outputs.logits[0].sigmoid()
             scores.append(torch.stack([by_token[:, span].amax(dim=1) for span in spans], dim=1))
             boxes.append(
@@ -176,6 +198,11 @@ class GroundingDetector(HubDetector):
             prompts.append(prompt)
             spans.append(slice(start, start + length))
         yield prompts, spans
+
+
+def _squeezed(image: Image) -> Image:
+    longest = _MAX_ASPECT_RATIO * min(image.size)
+    return image.resize((min(image.width, longest), min(image.height, longest)))
 
 
 def _prompt(label: str) -> str:

@@ -28,6 +28,7 @@ class MatchedDetector:
         min_score: of the objects that it gives. By default, the detector's `confident_score`.
 
     Attributes:
+        labels: what the detector can find.
         match: the class of each of the detector's labels.
     """
 
@@ -39,14 +40,14 @@ class MatchedDetector:
         synonyms: Mapping[str, str] | None = None,
         min_score: float | None = None,
     ) -> None:
-        own = synonyms or {}
+        self.synonyms = own = synonyms or {}
         if unknown := match_classes(list(own), classes, own).unmatched:
             raise UserError(
                 f"synonyms: the model has no class {own[unknown[0]]!r}; name one, such as {classes[1]!r}"
             )
         self.name = str(name)
         self._detector = load_hub_detector(name, classes[1:])
-        labels = self._detector.labels
+        self.labels = labels = self._detector.labels
         if unknown := match_classes(list(own), ["", *labels], {label: label for label in own}).unmatched:
             raise UserError(
                 f"synonyms: {name} has no label {unknown[0]!r}; write its label first, then the model's class"
@@ -79,7 +80,7 @@ class MatchedDetector:
         return digest([self.match.classes, self.min_score, *canvas], self._detector.state_dict())
 
     def describe_unmatched(self) -> list[str]:
-        """A line that names the labels whose objects are left out, if there are any."""
+        """A line that names the labels that have no class, if there are any."""
         if not (labels := self.match.unmatched):
             return []
         listed = ", ".join(labels[:_MOST_NAMED]) + (", ..." if len(labels) > _MOST_NAMED else "")
@@ -87,8 +88,10 @@ class MatchedDetector:
             f"No class matches {len(labels):,} labels of {self.name}: {listed}. --synonyms FILE adds matches."
         ]
 
-    def detect(self, image: Image) -> tuple[LabelledBoxes, tuple[str, ...]]:
-        """The objects of an RGB `image` with classes from 1, and the labels of those that have no class."""
-        found = self._detector.detect(image, self.min_score)
-        labels = dict.fromkeys(self._detector.labels[label] for label in found.labels.tolist())
-        return found.matched(self.match), tuple(label for label in labels if label in self.match.unmatched)
+    def detect(self, image: Image) -> LabelledBoxes:
+        """Find the objects of an RGB `image` whose labels are classes of the model. Classes count from 1."""
+        return self._detector.detect(image, self.min_score).matched(self.match)
+
+    def detect_unmatched(self, images: Sequence[Image]) -> list[LabelledBoxes]:
+        """Find all objects of each RGB image. Their labels are still indices of `labels`."""
+        return self._detector.detect_all(images, self.min_score)
