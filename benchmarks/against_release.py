@@ -23,6 +23,14 @@ from benchmarks.scale import REPORTING_PEAK, VG150
 ROOT = Path(__file__).parents[1]
 
 
+def unpack(commit, out):
+    """Put the files of `commit` into a folder under `out`, and return that folder."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(out / commit, filter="data")
+    return out / commit
+
+
 def python(code, folder, program, *arguments):
     """Processor seconds and output of `program`, with the sbg that lies in `code`."""
     before = sum(os.times()[2:4])
@@ -76,10 +84,7 @@ def measure(code, cache, folder, seed, recipes):
 @click.option("--recipe", "recipes", multiple=True, default=["balanced", "paper"], show_default=True)
 @click.option("--repeats", default=3, show_default=True)
 def main(out, gqa, commit, recipes, repeats):
-    release, source = out / commit, out / ("gqa-layout" if gqa else "generated")
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(release, filter="data")
+    release, source = unpack(commit, out), out / ("gqa-layout" if gqa else "generated")
     if not source.exists():
         write_cache(release, source, gqa)
     runs = pd.concat(

@@ -16,6 +16,7 @@ import traceback
 import warnings
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
@@ -98,12 +99,14 @@ class Check:
         for recipe in ("balanced", "paper"):
             self.sbg("train-bgan", f"--recipe={recipe}", f"--iterations={self.size(200, 7)}")
         self.sbg("eval", "--method=inf", *["--no-report"] * (task != "predcls"))
-        scene = load_dataset(load_settings().data).splits["test"][0]
-        given = {scene.file_name: {"boxes": scene.boxes.tolist(), "labels": scene.labels.tolist()}}
+        scenes = list(islice(load_dataset(load_settings().data).splits["test"], 3))
+        given = {
+            each.file_name: {"boxes": each.boxes.tolist(), "labels": each.labels.tolist()} for each in scenes
+        }
         Path("boxes.json").write_text(json.dumps(given))
         self.sbg(
             "predict",
-            os.path.relpath(scene.image_path),
+            *(os.path.relpath(scene.image_path) for scene in scenes),
             "--boxes=boxes.json",
             f"--task={task}",
             "--strength=1",

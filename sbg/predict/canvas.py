@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from matplotlib import font_manager, style
 from matplotlib.figure import Figure
@@ -46,8 +47,10 @@ def plain_text(names: Iterable[str]) -> Iterator[None]:
 
 
 def save(figure: Figure, path: Path) -> None:
+    # A photograph in a PNG file hardly shrinks at a higher level, which takes twice as long.
+    options: dict[str, Any] = {"pil_kwargs": {"compress_level": 3}} if path.suffix == ".png" else {}
     with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=DPI)
+        figure.savefig(scratch, dpi=DPI, **options)
 
 
 def _fonts_for(names: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from sbg.corrections.graph_rules import GraphRules
 from sbg.scene_graph import LEAST_SCORE, SceneGraph
 
 # A relation needs this share of the score that its predicate typically has where the model is right.
-_TYPICAL_SHARE = 0.3
+_TYPICAL_SHARE = 0.4
 
 
 def confident_pairs(graph: SceneGraph, rules: GraphRules) -> NDArray[np.bool_]:
