@@ -116,6 +116,12 @@ def command(
         raise UserError("--boxes and --detector both give the objects; leave out one of them")
     if given and model["task"] == "predcls" and not given.has_labels:
         raise UserError(f"{boxes}: --task predcls needs `labels` for every image; add them, or use sgcls")
+    if min_score is not None:
+        if model["pixel_check"]:
+            raise UserError(
+                "--min-score draws all that reaches it, so --pixel-check would do nothing; give one"
+            )
+        model["pixel_check"] = False
     files = list_images(images)
     show_device()
     predictor = load_predictor(

@@ -46,7 +46,8 @@ class PixelCheck:
         columns, claims = graph.columns, {}
         for row in rows.tolist():
             subject, verb = int(graph.pairs[row, 0]), graph.predicates[columns[row] + 1].partition(" ")[0]
-            if verb in _POSTURES and graph.classes[graph.labels[subject]].casefold() in _PEOPLE:
+            label = graph.classes[graph.labels[subject]]
+            if verb in _POSTURES and graph.stand_ins.get(label, label).casefold() in _PEOPLE:
                 claims[row] = subject, verb
         if not (claims and self._load()):
             return []

@@ -58,7 +58,7 @@ def drawn(sbg):
 def test_only_a_posture_that_the_image_shows_is_drawn(drawn, siglip, monkeypatch, posture, expected):
     monkeypatch.setattr(loading, "PixelCheck", lambda: PixelCheck(siglip))
     monkeypatch.setattr(PixelCheck, "postures", lambda self, image, boxes: [posture] * len(boxes))
-    assert drawn()[1] == expected
+    assert drawn()[1] == drawn(subject="Persons")[1] == expected
     assert drawn("--no-pixel-check")[1] == ["sitting on"]
 
 
@@ -67,6 +67,12 @@ def test_the_model_is_not_loaded_unless_a_person_sits_or_stands(drawn, monkeypat
     output, predicates = drawn(subject="pillow")
     assert predicates == ["on"]
     assert "pixel check" not in output
+
+
+def test_a_least_score_leaves_the_check_out(drawn, refused, monkeypatch):
+    monkeypatch.setattr(loading, "PixelCheck", None)
+    assert drawn("--min-score", 0.1)[1] == ["sitting on"]
+    assert "would do nothing" in refused("predict", "photo.jpg", "--min-score", 0.1, "--pixel-check")
 
 
 def test_without_its_model_the_graph_is_made_and_is_not_taken_for_checked(drawn, siglip, monkeypatch):
