@@ -30,7 +30,7 @@ def test_dlfe_takes_the_estimate_of_a_plain_training(settings, debias, estimate)
     model = train_sgg(settings)
     extract(settings, ["train"])
 
-    dlfe = Dlfe().fit(*fitting_splits(settings.cache))
+    dlfe = Dlfe().fit_on(*fitting_splits(settings.cache))
 
     assert dlfe.remarks[0].startswith(f"c is the {estimate} estimate")
     if debias == "none":

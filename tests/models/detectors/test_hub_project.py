@@ -56,9 +56,12 @@ def test_the_cache_holds_its_objects_and_predict_agrees(sbg):
     graph = load_predictor(settings).graph(read_image(scene))
     assert len(graph.boxes) > 1
     assert graph.object_scores.max() < 1
-    np.testing.assert_allclose(graph.boxes, first.object_boxes)
-    np.testing.assert_allclose(graph.object_scores, first.object_scores)
-    assert np.array_equal(graph.labels, first.object_labels)
+    # Only `predict` keeps the objects that have no class.
+    assert graph.unmatched == ("toaster",)
+    has_class = graph.labels != graph.classes.index("toaster")
+    np.testing.assert_allclose(graph.boxes[has_class], first.object_boxes)
+    np.testing.assert_allclose(graph.object_scores[has_class], first.object_scores)
+    assert np.array_equal(graph.labels[has_class], first.object_labels)
     assert "sgdet" in sbg("eval", "--no-report").lower()
 
 
@@ -89,6 +92,8 @@ def test_it_serves_a_model_that_has_a_detector_of_its_own(sbg):
     sbg("train-sgg", "--iterations", 2, *config)
     image = load_dataset(load_settings().data).splits["test"][0].image_path
     sbg("predict", image, "--detector", "mine", "--detector-score", 0, *config)
-    objects = json.loads(Path("graphs", f"{image.stem}.json").read_bytes())["objects"]
-    assert objects
-    assert {entry["label"] for entry in objects} <= {"person", "road"}
+    graph = json.loads(Path("graphs", f"{image.stem}.json").read_bytes())
+    related = {relation[end] for relation in graph["relations"] for end in ("subject", "object")}
+    assert related
+    assert {graph["objects"][row]["label"] for row in related} <= {"person", "road"}
+    assert set(graph["unmatched"]) == {"automobile", "toaster"}
