@@ -137,7 +137,9 @@ class SceneGraph:
         if not len(self.pairs):
             return f"{objects}, no relation" if len(self.boxes) else f"{objects} found"
         rows = self._best_rows(None)
-        for best in self._relations(rows[self._are_confident(min_score)[rows]][:1]):
+        confident_rows = rows[self._are_confident(min_score)[rows]]
+        if len(confident_rows):
+            (best,) = self._relations(confident_rows[:1])
             subject, target = self.object_name(best.subject), self.object_name(best.object)
             return f"{subject} -[{self.predicates[best.predicate]}]-> {target}"
         if min_score is None:

@@ -38,15 +38,15 @@ def classes_for(labels: Sequence[Label], classes: Sequence[str]) -> list[int]:
 
 
 def with_own_labels(
-    graph: SceneGraph, boxes: Tensor, labels: Sequence[Label], scores: Tensor | None
+    graph: SceneGraph, boxes: Tensor, labels: Sequence[Label], seen_as: Sequence[int], scores: Tensor | None
 ) -> SceneGraph:
     """Return the graph of all given objects, in the given order and under the given labels.
 
     Args:
         graph: of those objects for which `classes_for` found a class.
         boxes, labels, scores: (N, 4), N and (N,), of all objects.
+        seen_as: the N results of `classes_for`.
     """
-    seen_as = classes_for(labels, graph.classes)
     own = {label: index for label, index in zip(labels, seen_as, strict=True) if isinstance(label, str)}
     if not own:
         return graph

@@ -98,6 +98,7 @@ class Predictor:
         )
         self.rules = rules or GraphRules.from_counts(as_numpy(counts))
         self.pixel_check = pixel_check
+        self._detected_labels = DetectedLabels(detector, model.classes) if detector else None
         self.batch_size = batch_size or (_GPU_BATCH_SIZE if self.model.device.type == "cuda" else 1)
 
     def __repr__(self) -> str:
@@ -195,10 +196,9 @@ class Predictor:
     def _with_detections(self, batch: Sequence[GivenImage]) -> list[GivenImage]:
         """Let the hub detector find the objects of the images that have no boxes."""
         completed, rows = list(batch), [row for row, given in enumerate(batch) if given.boxes is None]
-        if self.detector and rows:
-            labelled = DetectedLabels(self.detector, self.model.classes)
+        if self.detector and self._detected_labels and rows:
             detections = self.detector.detect_unmatched([batch[row].image for row in rows])
-            for row, (found, labels) in zip(rows, map(labelled.of, detections), strict=True):
+            for row, (found, labels) in zip(rows, map(self._detected_labels.of, detections), strict=True):
                 completed[row] = GivenImage(
                     batch[row].image,
                     found.boxes,
@@ -239,9 +239,9 @@ class Predictor:
             strength=self.generator.strength if self.generator else None,
             detector=given.detector,
         )
-        if given.boxes is None or given.labels is None:
+        if given.boxes is None or given.labels is None or classes is None:
             return graph
-        return with_own_labels(graph, given.boxes, given.labels, given.scores)
+        return with_own_labels(graph, given.boxes, given.labels, classes.tolist(), given.scores)
 
     def _for_a_reader(self, graph: SceneGraph, image: Image) -> SceneGraph:
         """Choose each pair's predicate, and the pairs to draw. A user's own correction chooses freely."""

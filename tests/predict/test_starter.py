@@ -29,15 +29,14 @@ class Answers(HubDetector):
     """A rider found twice, a horse, a toaster, and a dog that it doubts."""
 
     confident_score = 0.8
-    takes_batches = False
 
     def limit_size(self, short_side):
         pass
 
-    def _detect(self, image, min_score):
+    def _detect(self, images, min_score):
         boxes = [RIDER, [252, 44, 370, 296], HORSE, [0, 0, 50, 50], [560, 400, 630, 470]]
         scores, labels = torch.tensor([0.99, 0.9, 0.95, 0.9, 0.4]), torch.tensor([0, 0, 1, 2, 3])
-        return {"boxes": torch.tensor(boxes), "scores": scores, "labels": labels}
+        return [{"boxes": torch.tensor(boxes), "scores": scores, "labels": labels} for _ in images]
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """Pretrained object detectors of the transformers library, from the Hugging Face hub or a folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -75,7 +75,6 @@ class HubDetector(nn.Module):
     """
 
     confident_score = 0.5
-    takes_batches = True
 
     def __init__(self, name: str, network: Any, processor: Any, labels: Sequence[str]) -> None:
         super().__init__()
@@ -102,11 +101,7 @@ class HubDetector(nn.Module):
     def detect_all(self, images: Sequence[Image], min_score: float) -> list[LabelledBoxes]:
         """Do `detect` for each image. The network takes the images in batches where it can."""
         resized = [_squeezed(image) for image in images]
-        if self.takes_batches and len(images) > 1:
-            results = self._detect_batches(resized, min_score)
-        else:
-            results = [self._detect(image, min_score) for image in resized]
-        detections = []
+        results, detections = self._detect(resized, min_score), []
         for image, seen, found in zip(images, resized, results, strict=True):
             boxes, scores, labels = (found[key].cpu() for key in ("boxes", "scores", "labels"))
             stretch = torch.tensor([image.width / seen.width, image.height / seen.height] * 2)
@@ -117,12 +112,11 @@ class HubDetector(nn.Module):
             detections.append(candidates[candidates.scores.argsort(descending=True, stable=True)].merged())
         return detections
 
-    def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
-        """The `boxes`, `scores` and `labels` of transformers' post-processing."""
-        return self._detect_batches([image], min_score)[0]
+    def _detect(self, images: Sequence[Image], min_score: float) -> Iterable[dict[str, Tensor]]:
+        """Give the `boxes`, `scores` and `labels` of transformers' post-processing for each image.
 
-    def _detect_batches(self, images: Sequence[Image], min_score: float) -> list[dict[str, Tensor]]:
-        """Only inputs of one shape share a batch, because padding would change an image's detections."""
+        Only inputs of one shape share a batch, because padding would change an image's detections.
+        """
         inputs, canvases = zip(*map(self._inputs, images), strict=True)
         results: dict[int, dict[str, Tensor]] = {}
         for rows in rows_by_shape(tensors["pixel_values"] for tensors in inputs):
@@ -152,13 +146,14 @@ class PromptedDetector(HubDetector):
     """An open-vocabulary detector that encodes each label apart: OWL-ViT, OWLv2 and OmDet-Turbo."""
 
     confident_score = 0.2
-    takes_batches = False
 
-    def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
-        inputs, (width, height) = self._inputs(image, text=[list(map(_prompt, self.labels))], truncation=True)
-        return self.processor.post_process_grounded_object_detection(
-            self.network(**inputs), threshold=min_score, target_sizes=[(height, width)]
-        )[0]
+    def _detect(self, images: Sequence[Image], min_score: float) -> Iterable[dict[str, Tensor]]:
+        prompts = list(map(_prompt, self.labels))
+        for image in images:
+            inputs, (width, height) = self._inputs(image, text=[prompts], truncation=True)
+            yield self.processor.post_process_grounded_object_detection(
+                self.network(**inputs), threshold=min_score, target_sizes=[(height, width)]
+            )[0]
 
 
 class GroundingDetector(HubDetector):
@@ -169,9 +164,11 @@ class GroundingDetector(HubDetector):
     """
 
     confident_score = 0.3
-    takes_batches = False
 
-    def _detect(self, image: Image, min_score: float) -> dict[str, Tensor]:
+    def _detect(self, images: Sequence[Image], min_score: float) -> Iterable[dict[str, Tensor]]:
+        return map(self._ground, images)
+
+    def _ground(self, image: Image) -> dict[str, Tensor]:
         boxes, scores = [], []
         for prompts, spans in self._captions():
             inputs, canvas = self._inputs(image, text=". ".join(prompts) + ".")
