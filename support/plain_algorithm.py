@@ -48,6 +48,7 @@ class PlainAlgorithm:
 
     def __init__(self, generator, critic):
         self.feature_map = copy.deepcopy(generator.feature_map)
+        self.centre, self.scale = generator.feature_moments
         self.global_bias = generator.network.global_bias
         self.generator = as_convolutions(generator.network.stack)
         self.critic = as_convolutions(critic.stack)
@@ -58,14 +59,16 @@ class PlainAlgorithm:
             for optimizer, rate in [(self.generator_optimizer, 1e-4), (self.critic_optimizer, 5e-4)]
         ]
 
-    def predict(self, logits, prior):
-        return self.generator((logits + prior)[:, :, None])[:, :, 0] + self.global_bias
+    def predict(self, logits, features):
+        features = (features - self.centre) / self.scale * 4 / features.shape[1] ** 0.5
+        inputs = torch.cat([features, self.global_bias.expand_as(logits) / 5, logits / 5], dim=1)
+        return self.generator(inputs[:, :, None])[:, :, 0] + self.global_bias
 
     def verdict(self, bias):
         return self.critic(bias[:, :, None]).mean()
 
     def step(self, logits, features, labels):
-        prior = self.feature_map(features) + self.global_bias
+        prior = self.feature_map((features - self.centre) / self.scale) + self.global_bias
         corrected = logits + prior
         rows = torch.arange(len(labels), device=labels.device)
         gaps = corrected.max(dim=1).values - corrected[rows, labels]
@@ -73,12 +76,12 @@ class PlainAlgorithm:
         constructed[rows, labels] += (gaps + 1e-4) * (corrected.argmax(dim=1) != labels)
         for _ in range(5):
             self.critic_optimizer.zero_grad()
-            (self.verdict(self.predict(logits, prior).detach()) - self.verdict(constructed)).backward()
+            (self.verdict(self.predict(logits, features).detach()) - self.verdict(constructed)).backward()
             self.critic_optimizer.step()
             for parameter in self.critic.parameters():
                 parameter.data.clamp_(-0.015, 0.015)
         self.generator_optimizer.zero_grad()
-        bias = self.predict(logits, prior)
+        bias = self.predict(logits, features)
         (0.075 * functional.cross_entropy(logits + bias, labels) - self.verdict(bias)).backward()
         self.generator_optimizer.step()
         for schedule in self.schedules:

@@ -13,7 +13,10 @@ from sbg.pairs import Pairs
 from sbg.settings import Settings
 from sbg.train_bgan import Generator, PaperGenerator, Recipe, train_generator
 from sbg.train_bgan.bgan import Bgan
+from sbg.train_bgan.paper import feature_moments
 from sbg.train_sgg import train_sgg
+
+_MOMENTUM = 0.1
 
 
 class _JointTrainer:
@@ -23,7 +26,7 @@ class _JointTrainer:
     """
 
     def __init__(self, cache: Cache, recipe: Recipe, seed: int) -> None:
-        self._cache = cache
+        self._cache, self._steps = cache, 0
         self._bgan: Bgan | None = None
         self.generator = PaperGenerator(recipe, seed)
         self.projection: Projection | None = None
@@ -31,13 +34,17 @@ class _JointTrainer:
     @torch.enable_grad()
     def __call__(self, logits: Tensor, features: Tensor, labels: Tensor) -> None:
         self._bgan = self._bgan or self._start(features)
+        if not len(labels):
+            return
         with torch.no_grad():
-            batch = self.generator.training_inputs(
-                Pairs(logits, self.generator.project_union_features(features))
-            )
-        if len(labels):
-            self._bgan.train_one_iteration(batch | {"labels": self.generator.column_indices()[labels]})
-            self._bgan.update_learning_rates()
+            features = self.generator.project_union_features(features)
+            # The features keep changing too, so their centre and scale are running means.
+            self._steps += 1
+            weight = max(1 / self._steps, _MOMENTUM)
+            self.generator.feature_moments.lerp_(feature_moments(features), weight)
+            batch = self.generator.training_inputs(Pairs(logits, features))
+        self._bgan.train_one_iteration(batch | {"labels": self.generator.column_indices()[labels]})
+        self._bgan.update_learning_rates()
 
     def _start(self, features: Tensor) -> Bgan:
         """Create the generator and its trainer, when the first batch shows the width of the features.

@@ -41,6 +41,7 @@ TABLES: dict[str, dict[str, Variant]] = {
         **{f"critic clipped at {clip}": PaperRecipe(critic_clip=clip) for clip in (0.01, 0.022)},
         "conditional critic": PaperRecipe(conditional_critic=True),
         "trained feature map": PaperRecipe(train_encoder=True),
+        "summed inputs": PaperRecipe(summed_inputs=True),
         "separate inputs": PaperRecipe(separate_inputs=True),
         "two generator steps": PaperRecipe(generator_steps=2),
         "before the frequency term": PaperRecipe(before_frequency=True),

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from sbg.cache_schema.part import Array
 from sbg.errors import CacheError, DamageError
 
-GENERATOR_VERSION = 4
+GENERATOR_VERSION = 5
 _GENERATOR_KEY = "sbg_generator"
 
 

@@ -1,10 +1,17 @@
-"""The generators of format version 1, which recorded only the predicate counts of their train split."""
+"""What the generators of earlier releases did not record: newer settings, and in version 1 a lineage."""
 
 from typing import Any
 
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.lineage import split_key
 from sbg.corrections.lineage import fit_lineage
+
+
+def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Add the settings that a saved recipe lacks, with the values that describe how it was trained."""
+    if recipe["name"] == "balanced":
+        return {"layers": 2, "shared_weights": False, "calibrate": False} | recipe
+    return {"start": "zero", "summed_inputs": not recipe.get("separate_inputs")} | recipe
 
 
 def generator_lineage(cache: Cache, recipe: dict[str, Any]) -> Lineage:

@@ -1,5 +1,6 @@
 """The variants of G and of Algorithm 1 that a recipe's switches turn on. `bgan.py` has the defaults."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -9,18 +10,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from sbg.train_bgan.bgan import Batch, Bgan, BiasGenerator, Critic, Prediction, convolutions
+from sbg.train_bgan.bgan import (
+    Batch,
+    Bgan,
+    BiasGenerator,
+    Critic,
+    Prediction,
+    convolutions,
+    initialise_generator,
+)
 from sbg.train_bgan.recipes import PaperRecipe, Recipe
 
 _SLIDING_CHANNELS = 8
 
 
-def new_bias_generator(global_bias: Tensor, recipe: PaperRecipe) -> BiasGenerator:
+def new_bias_generator(feature_width: int, global_bias: Tensor, recipe: PaperRecipe) -> BiasGenerator:
     """Create G as `recipe` describes it. `global_bias` holds the (M,) values of b_glo."""
     global_bias = global_bias * recipe.global_bias
-    if recipe.sliding or recipe.separate_inputs or recipe.start == "zero":
-        return _AblatedGenerator(global_bias, recipe)
-    return BiasGenerator(global_bias, recipe.generator_layers)
+    if not recipe.reads_feature:
+        return _MappedFeatureGenerator(global_bias, recipe)
+    if recipe.sliding or recipe.start == "zero":
+        return _AblatedGenerator(feature_width, global_bias, recipe)
+    return BiasGenerator(feature_width, global_bias, recipe.generator_layers)
 
 
 def new_bgan(
@@ -35,7 +46,37 @@ def new_bgan(
 
 
 class _AblatedGenerator(BiasGenerator):
-    """G with any of the switches `sliding`, `separate_inputs` and `start`."""
+    """G with the switch `sliding` or `start`."""
+
+    def __init__(self, feature_width: int, global_bias: Tensor, recipe: PaperRecipe) -> None:
+        super().__init__(feature_width, global_bias, recipe.generator_layers)
+        self.starts_at_zero = recipe.start == "zero"
+        if recipe.sliding:
+            sliding = _SlidingConvolutions(3, recipe.generator_layers)
+            initialise_generator(sliding.stack)
+            self.stack = nn.Sequential(_FeatureChannel(feature_width, len(global_bias)), sliding)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return super().forward(batch) - self.starts_at_zero * self.global_bias
+
+
+class _FeatureChannel(nn.Module):
+    """A trained linear map that gives f_uni one value for each class, so that a kernel can slide over it.
+
+    It maps (rows, F + 2 · M) to (rows, 3 · M), and leaves b_glo and z as they are.
+    """
+
+    def __init__(self, feature_width: int, classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(feature_width, classes) / math.sqrt(max(feature_width, 1)))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        width = len(self.weight)
+        return torch.cat([inputs[:, :width] @ self.weight, inputs[:, width:]], dim=1)
+
+
+class _MappedFeatureGenerator(BiasGenerator):
+    """G that reads φ(f_uni) in place of f_uni, because of the switch `summed_inputs` or `separate_inputs`."""
 
     def __init__(self, global_bias: Tensor, recipe: PaperRecipe) -> None:
         nn.Module.__init__(self)
@@ -47,7 +88,8 @@ class _AblatedGenerator(BiasGenerator):
             else convolutions(inputs * classes, classes, recipe.generator_layers)
         )
 
-    def forward(self, logits: Tensor, mapped_features: Tensor) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
+        logits, mapped_features = batch["logits"], batch["mapped_features"]
         if self.recipe.separate_inputs:
             inputs = torch.cat([logits, mapped_features, self.global_bias.expand_as(logits)], dim=1)
         else:

@@ -72,7 +72,6 @@ class BalancedGenerator(Generator):
         "mean_image_weight": "mean_worth",
         "uses_image_weights": "worth_trust",
     }
-    earlier_settings: ClassVar = {"layers": 2, "shared_weights": False, "calibrate": False}
     class_rows: Tensor
     log_frequencies: Tensor
     rarities: Tensor

@@ -3,7 +3,7 @@
 Read this file from top to bottom beside the paper. The paper's symbols have these names here:
 
     z       logits            (rows, M)  the frozen model's output for each pair, over M relation classes
-    f_uni   features          (rows, F)  the union feature of each pair
+    f_uni   features          (rows, F)  the union feature of each pair, centred and scaled
     r_tru   labels            (rows,)    the true class of each pair
     b_glo   global_bias       (M,)       the prior bias of each class
     b_tru   true_bias         (rows, M)  a bias that is constructed to correct the pair
@@ -34,6 +34,10 @@ from sbg.train_bgan.recipes import Recipe
 
 Batch = dict[str, Tensor]
 """Named tensors with one row for each pair."""
+
+# The paper does not say how G's inputs are scaled. These values were chosen on validation images.
+_FEATURE_LENGTH, _LOGIT_SCALE = 4, 0.2
+_LEAKY_SLOPE = 0.2
 
 
 def corrected_logits(logits: Tensor, bias: Tensor) -> Tensor:
@@ -108,22 +112,41 @@ def convolutions(inputs: int, outputs: int, layers: int, width: int = 64, kernel
         bound = 1 / math.sqrt(kernel * fan_in)
         for parameter in layer.parameters():
             nn.init.uniform_(parameter, -bound, bound)
-        stack.extend([layer, nn.LeakyReLU(0.2, inplace=True)])
+        stack.extend([layer, nn.LeakyReLU(_LEAKY_SLOPE, inplace=True)])
     return stack[:-1]
+
+
+def initialise_generator(stack: nn.Sequential) -> nn.Sequential:
+    """Give G's layers He's initial weights, and let its last layer start at zero.
+
+    With torch's smaller default weights, the inputs fade from layer to layer. G then learns too slowly to
+    make use of f_uni within the paper's 4,000 iterations.
+    """
+    layers = [layer for layer in stack if isinstance(layer, nn.Linear | nn.Conv1d)]
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight, _LEAKY_SLOPE)
+        nn.init.zeros_(layer.get_parameter("bias"))
+    nn.init.zeros_(layers[-1].weight)
+    return stack
 
 
 class BiasGenerator(nn.Module):
     """The generator G, which has five layers. Equation 3: b_pre = G(f_uni, b_glo, z)."""
 
-    def __init__(self, global_bias: Tensor, layers: int) -> None:
+    def __init__(self, feature_width: int, global_bias: Tensor, layers: int) -> None:
         super().__init__()
-        self.global_bias = nn.Buffer(global_bias)
-        self.stack: nn.Module = convolutions(len(global_bias), len(global_bias), layers)
+        self.global_bias, classes = nn.Buffer(global_bias), len(global_bias)
+        stack = convolutions(feature_width + 2 * classes, classes, layers)
+        self.stack: nn.Module = initialise_generator(stack)
+        # Whatever its width, a feature gets the same typical length.
+        self.feature_scale = _FEATURE_LENGTH / math.sqrt(max(feature_width, 1))
 
-    def forward(self, logits: Tensor, mapped_features: Tensor) -> Tensor:
-        """Predict b_pre from the sum z + φ(f_uni) + b_glo. Adding b_glo makes the output start at b_glo."""
-        prior = mapped_features + self.global_bias
-        return self.stack(logits + prior) + self.global_bias
+    def forward(self, batch: Batch) -> Tensor:
+        """Predict b_pre. Adding b_glo makes the output start at b_glo."""
+        features, logits = batch["features"], batch["logits"]
+        global_bias = self.global_bias.expand_as(logits)
+        inputs = [self.feature_scale * features, _LOGIT_SCALE * global_bias, _LOGIT_SCALE * logits]
+        return self.stack(torch.cat(inputs, dim=1)) + global_bias
 
 
 class Critic(nn.Module):
@@ -162,9 +185,9 @@ class Prediction(NamedTuple):
 
 
 def forward_pass(generator: BiasGenerator, batch: Batch, margin: float) -> Prediction:
-    """Predict b_pre and construct b_tru for a batch of z, φ(f_uni) and r_tru."""
+    """Predict b_pre and construct b_tru for a batch of z, f_uni, φ(f_uni) and r_tru."""
     logits, mapped_features, labels = batch["logits"], batch["mapped_features"], batch["labels"]
-    predicted_bias = generator(logits, mapped_features)
+    predicted_bias = generator(batch)
     return Prediction(
         predicted_bias,
         true_bias(logits, mapped_features + generator.global_bias, labels, margin),

@@ -15,6 +15,7 @@ from sbg.corrections.changes import ChangedPredicates
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.splits import Split
 from sbg.errors import UserError
+from sbg.legacy.generators import upgraded_recipe
 from sbg.pairs import Pairs
 from sbg.train_bgan.bgan import Batch
 from sbg.train_bgan.recipes import Recipe
@@ -56,8 +57,6 @@ class Generator(Correction, nn.Module, ABC):
     """The class of each recipe, by the recipe's name."""
     stored_names: ClassVar[dict[str, str]] = {}
     """Prefixes of state dict keys, each with the prefix that replaces it in a saved file."""
-    earlier_settings: ClassVar[dict[str, Any]] = {}
-    """The value to assume for a setting that an older file lacks, where that value is not the default."""
 
     recipe: Recipe
     seed: int
@@ -228,7 +227,7 @@ class Generator(Correction, nn.Module, ABC):
         kind = cls.kinds[fields["recipe"]["name"]] if cls is Generator else cls
         if kind.recipe.name != fields["recipe"]["name"]:
             return None
-        generator = kind(kind.recipe.model_validate(kind.earlier_settings | fields["recipe"]), fields["seed"])
+        generator = kind(kind.recipe.model_validate(upgraded_recipe(fields["recipe"])), fields["seed"])
         generator.initialise(Header(**fields["header"]), {name: tensors[name] for name in fields["tables"]})
         generator.load_state_dict({key: tensors[stored] for key, stored in generator._stored_keys().items()})
         generator.changes = [

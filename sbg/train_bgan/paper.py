@@ -4,7 +4,7 @@ from functools import partial
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sbg.corrections.splits import Split
 from sbg.errors import NO_LOGITS, CannotFitError, UserError
@@ -17,6 +17,8 @@ from sbg.train_bgan.generator import Generator
 from sbg.train_bgan.recipes import PaperRecipe
 from sbg.train_bgan.training import run_iterations
 
+_MEASURED_PAIRS = 8192
+
 
 class PaperGenerator(Generator):
     """The generator of recipe `paper`, which scores a pair by softmax(z + strength · b_pre).
@@ -24,28 +26,33 @@ class PaperGenerator(Generator):
     Attributes:
         feature_map: φ, or None if the recipe reads no feature.
         network: G.
+        feature_moments: (2, F) the centre and the scale of each channel of the feature. A generator that
+            reads only φ(f_uni) has none.
     """
 
     method = "sbg-paper"
     recipe: PaperRecipe = PaperRecipe()
     stored_names: ClassVar = {"network.": ""}
-    earlier_settings: ClassVar = {"start": "zero"}
+    feature_moments: Tensor
     frequency_keys: Tensor
     frequency_rows: Tensor
     frequency_default: Tensor
 
     def build(self) -> None:
         recipe, self.feature_map = self.recipe, None
-        if recipe.region != "none":
-            self.feature_map = bgan.FeatureMap(
-                self.header.feature_width, len(self.columns), recipe.encoder_layers
-            )
+        width = 0 if recipe.region == "none" else self.header.feature_width
+        if width:
+            self.feature_map = bgan.FeatureMap(width, len(self.columns), recipe.encoder_layers)
             self.feature_map.requires_grad_(recipe.train_encoder)
+        if recipe.reads_feature:
+            self.feature_moments = nn.Buffer(torch.stack([torch.zeros(width), torch.ones(width)]))
         global_bias = bgan.global_bias(self.counts)[self.columns + (not self.header.has_background)]
-        self.network = new_bias_generator(global_bias, recipe)
+        self.network = new_bias_generator(width, global_bias, recipe)
 
     def fit(self, train: Split, val: Split | None) -> None:
         self.initialise(train.header, self.read_tables(train)).to(train.device).train()
+        if self.recipe.reads_feature and self.feature_map is not None:
+            self._measure_features(train)
         pools, share = TrainingPools(self, train, self.training_inputs), self.recipe.foreground_share
         if isinstance(share, float):
             batches = pools.batches(
@@ -55,12 +62,22 @@ class PaperGenerator(Generator):
             batches = pools.batches(whole_images)
         run_iterations(self, self.start_bgan, batches)
 
+    def _measure_features(self, train: Split) -> None:
+        """Set `feature_moments` from the first pairs of `train`."""
+        sample: list[Tensor] = []
+        for part in train.parts():
+            sample.append(self._features(Pairs.from_part(part, train.header, train.device))[:_MEASURED_PAIRS])
+            if sum(map(len, sample)) >= _MEASURED_PAIRS:
+                break
+        if any(map(len, sample)):
+            self.feature_moments.copy_(feature_moments(torch.cat(sample)))
+
     def start_bgan(self) -> bgan.Bgan:
         """Set up Algorithm 1 for this generator, with a new critic."""
 
         def forward_pass(batch: Batch) -> bgan.Prediction:
             batch = self._with_mapped_features(batch) if self.recipe.train_encoder else batch
-            return bgan.forward_pass(self.network, batch, self.recipe.margin)
+            return bgan.forward_pass(self.network, self._with_scaled_features(batch), self.recipe.margin)
 
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         optimizer = torch.optim.RMSprop(trained, self.recipe.generator_rate, foreach=True)
@@ -71,18 +88,21 @@ class PaperGenerator(Generator):
         if self.recipe.before_frequency:
             inputs["frequency"] = self._frequency_term(pairs)
             inputs["logits"] = inputs["logits"] - inputs["frequency"]
-        if self.feature_map is not None:
-            inputs["features"] = self._features(pairs)
+        inputs["features"] = inputs["logits"][:, :0] if self.feature_map is None else self._features(pairs)
         return inputs
 
     def training_inputs(self, pairs: Pairs) -> Batch:
-        """Return what a pool holds for `pairs`. If φ is not trained, φ(f_uni) takes the place of f_uni."""
+        """Return what a pool holds for `pairs`. If φ is not trained, that includes φ(f_uni)."""
         inputs = self.encode(pairs)
         return inputs if self.recipe.train_encoder else self._with_mapped_features(inputs)
 
     def predict(self, inputs: Batch) -> Batch:
-        bias = self.network(inputs["logits"], self._with_mapped_features(inputs)["mapped_features"])
-        return {"logits": inputs["logits"] + inputs.get("frequency", 0), "bias": bias}
+        # A G that reads the feature itself needs φ only in training, for the correction set.
+        prepare = self._with_scaled_features if self.recipe.reads_feature else self._with_mapped_features
+        return {
+            "logits": inputs["logits"] + inputs.get("frequency", 0),
+            "bias": self.network(prepare(inputs)),
+        }
 
     def correct(self, prediction: Batch) -> Tensor:
         return bgan.corrected_logits(prediction["logits"], self.strength * prediction["bias"]).softmax(dim=1)
@@ -104,12 +124,18 @@ class PaperGenerator(Generator):
     def moves_background(self) -> bool:  # type: ignore[override]
         return self.header.has_background and self.header.score_kind == "softmax"
 
+    def _with_scaled_features(self, inputs: Batch) -> Batch:
+        """Return `inputs` with f_uni as the networks read it. A pool keeps the stored float16 values."""
+        features = inputs["features"].to(inputs["logits"].dtype)
+        if self.recipe.reads_feature:
+            features = (features - self.feature_moments[0]) / self.feature_moments[1]
+        return inputs | {"features": features}
+
     def _with_mapped_features(self, inputs: Batch) -> Batch:
-        """Return `inputs` with φ(f_uni) in place of f_uni. Without a feature, φ(f_uni) is 0."""
-        others, logits = {name: inputs[name] for name in inputs if name != "features"}, inputs["logits"]
+        """Return `inputs` together with φ(f_uni). Without a feature, φ(f_uni) is 0."""
         if self.feature_map is None:
-            return others | {"mapped_features": torch.zeros_like(logits)}
-        return others | {"mapped_features": self.feature_map(inputs["features"].to(logits.dtype))}
+            return inputs | {"mapped_features": torch.zeros_like(inputs["logits"])}
+        return inputs | {"mapped_features": self.feature_map(self._with_scaled_features(inputs)["features"])}
 
     def _frequency_term(self, pairs: Pairs) -> Tensor:
         """Return the (pairs, columns) values that the model's frequency table added to the logits."""
@@ -127,3 +153,16 @@ class PaperGenerator(Generator):
         is_listed = (keys[found] == wanted)[:, None]
         terms = torch.where(is_listed, self.frequency_rows[order[found]], self.frequency_default)
         return terms[:, self.columns]
+
+
+def feature_moments(features: Tensor) -> Tensor:
+    """Return the (2, F) centre and scale that give (rows, F) `features` a mean of 0 and a mean square of 1.
+
+    A channel's scale grows with its standard deviation. A lower limit keeps the scale of a dead or rarely
+    active channel from becoming tiny.
+    """
+    spread, centre = torch.std_mean(features.float(), dim=0, correction=0)
+    if not spread.any():
+        return torch.stack([centre, torch.ones_like(centre)])
+    scale = spread.clamp(min=0.1 * spread[spread > 0].median())
+    return torch.stack([centre, scale * (spread / scale).square().mean().sqrt()])

@@ -12,6 +12,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 
 from sbg.errors import UserError
@@ -80,10 +82,25 @@ class PaperRecipe(Recipe):
     """The number of transformer layers of φ."""
     train_encoder: bool = False
     """Whether φ is trained together with the generator."""
+    summed_inputs: bool = False
+    """Whether the generator gets only the sum `z + φ(f) + b_glo`, as in the authors' working version.
+    Otherwise it reads the union feature `f` itself."""
     separate_inputs: bool = False
-    """Whether the generator gets `z`, `φ(f)` and `b_glo` side by side. Otherwise it gets their sum."""
+    """Whether the generator gets `φ(f)` in place of `f`, beside `z` and `b_glo`."""
     before_frequency: bool = False
     """Whether the model's frequency term is taken out of the logits first, and added back afterwards."""
+
+    @field_validator("separate_inputs")
+    @classmethod
+    def _refuse_two_kinds_of_input(cls, separate_inputs: bool, info: ValidationInfo) -> bool:
+        if separate_inputs and info.data.get("summed_inputs"):
+            raise ValueError("the inputs cannot be both separate and summed, so leave out one of the two")
+        return separate_inputs
+
+    @property
+    def reads_feature(self) -> bool:
+        """Whether the generator reads the feature itself, and not only `φ(f)`."""
+        return not (self.summed_inputs or self.separate_inputs)
 
 
 class BalancedRecipe(Recipe):

@@ -26,10 +26,14 @@ def by_image(cache):
 
 @pytest.mark.parametrize("settings", [{}, {"separate_inputs": True}])
 def test_recipe_paper_reads_each_part_once_however_many_pools_there_are(three_pools, monkeypatch, settings):
+    monkeypatch.setattr("sbg.train_bgan.paper._MEASURED_PAIRS", 100)
     read, read_part = [], three_pools.read_part
     monkeypatch.setattr(three_pools, "read_part", lambda *given: read.append(given[1]) or read_part(*given))
     train_generator(three_pools, PaperRecipe(iterations=60, **settings), 0)
-    assert sorted(read) == sorted(three_pools.manifest("train").parts)
+    parts = three_pools.manifest("train").parts
+    # The scale of the features is measured first. That reads one part, and prefetches the next.
+    assert sorted(read[-len(parts) :]) == sorted(parts)
+    assert len(read) <= len(parts) + (0 if settings else 2)
 
 
 def test_a_split_beyond_the_memory_budget_is_streamed_whole(three_pools):
