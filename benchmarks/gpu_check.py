@@ -34,7 +34,7 @@ from sbg.datasets.synthetic import write_scenes
 from sbg.devices import describe_device, pick_device
 from sbg.evaluate import evaluate
 from sbg.settings import load_settings, save_settings
-from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_generator
+from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_bgan, train_generator
 from support.toy_outputs import save_npz, toy_image
 
 MODELS = {"predcls": "transformer", "sgcls": "motif", "sgdet": "vctree"}
@@ -154,7 +154,10 @@ class Check:
         if not self.is_small:
             self.sbg("demo")
             return
-        few = {"write_scenes": partial(write_scenes, train=12, val=6, test=4), "_BGAN_ITERATIONS": 2}
+        few = {
+            "write_scenes": partial(write_scenes, train=12, val=6, test=4),
+            "train_bgan": partial(train_bgan, iterations=2),
+        }
         with patch.multiple("sbg.demo", _SGG_ITERATIONS=2, **few):
             self.sbg("demo")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from sbg.cache_schema import Cache
 from sbg.console import say
 from sbg.datasets import load_dataset, read_image
+from sbg.datasets.formats.coco import FILE_NAME
 from sbg.datasets.synthetic import write_scenes
 from sbg.errors import UserError
 from sbg.evaluate import Results
@@ -26,7 +27,7 @@ from sbg.train_bgan import train_bgan
 from sbg.train_bgan.stage import describe_training
 from sbg.train_sgg import train_sgg
 
-_SGG_ITERATIONS, _BGAN_ITERATIONS = 200, 500
+_SGG_ITERATIONS = 200
 _EXAMPLE_CANDIDATES = 40
 
 
@@ -38,12 +39,14 @@ def run_demo(out: Path | str) -> Results:
         "but not how good it is on real data."
     )
     say("The relation model sees only labels and boxes; the generators also see each pair's pixels.")
-    write_scenes(settings.require_data().path)
+    # A demo that is continued keeps its scenes, because its model and its cache were made from them.
+    if not (settings.require_data().path / "test" / FILE_NAME).exists():
+        write_scenes(settings.require_data().path)
     train_sgg(settings)
     extract(settings)
     cache = Cache(settings.cache)
     for recipe in ("paper", "balanced"):
-        say(describe_training(cache, train_bgan(cache, recipe, iterations=_BGAN_ITERATIONS)))
+        say(describe_training(cache, train_bgan(cache, recipe)))
     results = evaluate_project(Project(settings), "test", settings.results)
     _draw_example(settings, settings.results / "example.png")
     return results

@@ -19,13 +19,20 @@ def summary(results):
     return pd.read_csv(results / "summary.csv", index_col="method")
 
 
-def test_the_demo_says_what_it_is_and_the_generator_wins(demo):
+def test_the_demo_says_what_it_is_and_its_table_looks_like_a_real_one(demo):
     folder, printed = demo
     assert "synthetic" in printed
-    assert "500 iterations" in printed
     table = summary(folder / "results")
-    assert (table.loc["sbg-balanced", ["mR@50", "A@50"]] > table.loc["none", ["mR@50", "A@50"]]).all()
-    assert table.loc["sbg-balanced", "A@50"] > table.loc["reweight", "A@50"] + 5
+    gains = (table.filter(like="@50") - table.loc["none"].filter(like="@50")).astype(float)
+    generators, baselines = (
+        gains.filter(like="sbg-", axis=0),
+        gains.loc[["logit-adjust@1", "dlfe", "reweight"]],
+    )
+    assert (baselines["R@50"] < 0).all()
+    assert (baselines["mR@50"] > 5).all()
+    assert generators["A@50"].min() > gains.drop(generators.index)["A@50"].max() + 5
+    assert gains.loc["sbg-paper", "A@50"] >= gains.loc["sbg-balanced", "A@50"] / 2
+    assert table["A@100"].max() < 97
     assert (folder / "results" / "example.png").stat().st_size > 10_000
 
 
@@ -51,10 +58,9 @@ def test_the_lead_is_lost_when_union_features_are_shuffled(demo, tmp_path, monke
             for position, part in enumerate(original.parts(split, {"union_features"}))
         ]
         writer.finish(names, original.manifest(split).coverage)
-    sbg("train-bgan", "--iterations", 500)
+    sbg("train-bgan")
     sbg("eval", "--no-report")
     table = summary(tmp_path / "results")
-    print(table["A@50"])
     assert table.loc["sbg-balanced", "A@50"] < table.loc["reweight", "A@50"] + 2.5
 
 

@@ -1,8 +1,9 @@
-"""Synthetic scenes with a long tail of predicates. The fine predicates can be seen only in the pixels.
+"""Synthetic scenes with a long tail of predicates, in which the pixels tell more than the labels and boxes.
 
-The classes and the layout of a pair determine its coarse predicate. A yellow or cyan patch behind the subject
-turns the coarse predicate into a fine one, without moving any box. Each pair has a quarter of the image to
-itself, so that no other patch falls inside its union box.
+The layout of a pair determines its coarse predicate, and the two classes decide how likely each fine
+predicate is. A yellow or cyan patch behind the subject usually marks a fine predicate, without moving any
+box. Some patches are missing or wrong, so no method can be always right. Each pair has a quarter of the image
+to itself, so that no other patch falls inside its union box.
 """
 
 import json
@@ -20,6 +21,8 @@ SIDE = 128
 _CELL = SIDE // 2
 _SIZE_JITTER = 4
 _PATCH_COLOURS = (None, (255, 225, 0), (0, 235, 255))
+# This share of the pairs gets a random patch colour, or no patch, whatever its predicate is.
+_RANDOM_PATCH_SHARE = 0.3
 _SMALLEST_SIZES = {
     "car": (32, 22),
     "person": (22, 30),
@@ -35,17 +38,20 @@ class _Arrangement:
     """A kind of pair. `predicates` has the coarse one first, then one for each patch colour."""
 
     subject: str
-    objects: tuple[str, ...]
+    target: str
     layout: Literal["on", "near", "above"]
     predicates: dict[str, int]
-    """The share of all relations that each predicate has, in percent."""
+    """How many of 1,000 relations have each predicate."""
 
 
 _ARRANGEMENTS = (
-    _Arrangement("car", ("road",), "on", {"on": 24, "parked on": 8, "driving on": 3}),
-    _Arrangement("person", ("road",), "on", {"on": 17, "walking on": 5, "standing on": 2}),
-    _Arrangement("person", ("tree", "house"), "near", {"near": 17, "looking at": 5, "walking to": 2}),
-    _Arrangement("bird", ("tree", "house"), "above", {"above": 11, "flying over": 4, "landing on": 2}),
+    _Arrangement("car", "road", "on", {"on": 250, "parked on": 70, "driving on": 25}),
+    _Arrangement("person", "road", "on", {"on": 130, "walking on": 45, "standing on": 10}),
+    _Arrangement("bird", "road", "on", {"on": 22, "walking on": 4, "standing on": 14}),
+    _Arrangement("person", "house", "near", {"near": 160, "looking at": 15, "walking to": 20}),
+    _Arrangement("person", "tree", "near", {"near": 45, "looking at": 30, "walking to": 5}),
+    _Arrangement("bird", "house", "above", {"above": 70, "flying over": 40, "landing on": 3}),
+    _Arrangement("bird", "tree", "above", {"above": 23, "flying over": 5, "landing on": 14}),
 )
 CLASSES = tuple(_SMALLEST_SIZES)
 PREDICATES = tuple(dict.fromkeys(name for arrangement in _ARRANGEMENTS for name in arrangement.predicates))
@@ -152,7 +158,7 @@ def _thing(name: str, rng: random.Random) -> _Thing:
 def _pair(rng: random.Random) -> tuple[list[_Thing], str]:
     """Return a subject and its object, laid out from the origin, and their predicate."""
     (kind,) = rng.choices(_ARRANGEMENTS, [sum(kind.predicates.values()) for kind in _ARRANGEMENTS])
-    subject, target = _thing(kind.subject, rng), _thing(rng.choice(kind.objects), rng)
+    subject, target = _thing(kind.subject, rng), _thing(kind.target, rng)
     if kind.layout == "near":
         first, second = rng.sample([subject, target], 2)
         second.x = first.width + rng.randint(2, 5)
@@ -165,6 +171,8 @@ def _pair(rng: random.Random) -> tuple[list[_Thing], str]:
     ((predicate, subject.patch),) = rng.choices(
         list(zip(kind.predicates, _PATCH_COLOURS, strict=True)), list(kind.predicates.values())
     )
+    if rng.random() < _RANDOM_PATCH_SHARE:
+        subject.patch = rng.choice(_PATCH_COLOURS)
     return [subject, target], predicate
 
 

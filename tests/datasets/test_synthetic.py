@@ -20,8 +20,8 @@ def test_scenes_are_clean_and_their_objects_large(dataset):
         assert (scene.boxes[:, 2:] - scene.boxes[:, :2]).min() >= 20
 
 
-def test_classes_give_the_coarse_predicate_and_union_pixels_the_fine_one(dataset):
-    by_classes, by_pixels = defaultdict(Counter), defaultdict(set)
+def test_classes_give_the_coarse_predicate_and_union_pixels_usually_the_fine_one(dataset):
+    by_classes, by_pixels = defaultdict(Counter), defaultdict(Counter)
     for scene in dataset.splits["train"]:
         image = read_image(scene)
         for subject, target, predicate in scene.relations:
@@ -30,10 +30,16 @@ def test_classes_give_the_coarse_predicate_and_union_pixels_the_fine_one(dataset
             patches = [(union == colour).all(axis=2).sum() > 100 for colour in [(255, 225, 0), (0, 235, 255)]]
             classes = tuple(scene.labels[[subject, target]])
             by_classes[classes][dataset.predicates[predicate]] += 1
-            by_pixels[*classes, *patches].add(predicate)
-    assert {counts.most_common(1)[0][0] for counts in by_classes.values()} == {"on", "near", "above"}
-    assert all(len(predicates) == 1 for predicates in by_pixels.values())
-    assert len(set.union(*by_pixels.values())) == 11
+            by_pixels[*classes, *patches][dataset.predicates[predicate]] += 1
+    totals = sum(by_classes.values(), Counter())
+    without, with_pixels = (
+        sum(max(counts.values()) for counts in groups.values()) / totals.total()
+        for groups in (by_classes, by_pixels)
+    )
+    assert without + 0.08 < with_pixels < 0.9
+    assert [name for name, _ in totals.most_common(2)] == ["on", "near"]
+    assert len(totals) == 11
+    assert max(totals.values()) > 15 * min(totals.values())
 
 
 def test_the_seed_decides(dataset, tmp_path):
