@@ -60,7 +60,7 @@ class PlainAlgorithm:
         ]
 
     def predict(self, logits, features):
-        features = (features - self.centre) / self.scale * 4 / features.shape[1] ** 0.5
+        features = (features - self.centre) / self.scale * 2 / features.shape[1] ** 0.5
         inputs = torch.cat([features, self.global_bias.expand_as(logits) / 5, logits / 5], dim=1)
         return self.generator(inputs[:, :, None])[:, :, 0] + self.global_bias
 

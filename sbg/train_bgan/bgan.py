@@ -36,7 +36,7 @@ Batch = dict[str, Tensor]
 """Named tensors with one row for each pair."""
 
 # The paper does not say how G's inputs are scaled. These values were chosen on validation images.
-_FEATURE_LENGTH, _LOGIT_SCALE = 4, 0.2
+_FEATURE_LENGTH, _LOGIT_SCALE = 2, 0.2
 _LEAKY_SLOPE = 0.2
 
 
