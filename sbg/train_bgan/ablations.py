@@ -76,7 +76,7 @@ class _FeatureChannel(nn.Module):
 
 
 class _MappedFeatureGenerator(BiasGenerator):
-    """G that reads φ(f_uni) in place of f_uni, because of the switch `summed_inputs` or `separate_inputs`."""
+    """G that reads φ(f_uni) in place of f_uni: in the sum z + φ(f_uni) + b_glo, or as a separate input."""
 
     def __init__(self, global_bias: Tensor, recipe: PaperRecipe) -> None:
         nn.Module.__init__(self)

@@ -76,8 +76,8 @@ class PaperGenerator(Generator):
         """Set up Algorithm 1 for this generator, with a new critic."""
 
         def forward_pass(batch: Batch) -> bgan.Prediction:
-            batch = self._with_mapped_features(batch) if self.recipe.train_encoder else batch
-            return bgan.forward_pass(self.network, self._with_scaled_features(batch), self.recipe.margin)
+            prepare = self._with_mapped_features if self.recipe.train_encoder else self._with_scaled_features
+            return bgan.forward_pass(self.network, prepare(batch), self.recipe.margin)
 
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         optimizer = torch.optim.RMSprop(trained, self.recipe.generator_rate, foreach=True)

@@ -81,7 +81,8 @@ class PaperRecipe(Recipe):
     encoder_layers: NonNegativeInt = 1
     """The number of transformer layers of φ."""
     train_encoder: bool = False
-    """Whether φ is trained together with the generator."""
+    """Whether φ is trained together with the generator. No loss reaches φ unless the generator reads `φ(f)`,
+    so the generator then gets summed inputs, or separate ones if you ask for those."""
     summed_inputs: bool = False
     """Whether the generator gets only the sum `z + φ(f) + b_glo`, as in the authors' working version.
     Otherwise it reads the union feature `f` itself."""
@@ -100,7 +101,7 @@ class PaperRecipe(Recipe):
     @property
     def reads_feature(self) -> bool:
         """Whether the generator reads the feature itself, and not only `φ(f)`."""
-        return not (self.summed_inputs or self.separate_inputs)
+        return not (self.summed_inputs or self.separate_inputs or self.train_encoder)
 
 
 class BalancedRecipe(Recipe):

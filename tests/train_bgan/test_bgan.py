@@ -49,7 +49,7 @@ def gain_over_none(folder, change=lambda features: features, **settings):
         return toy | {"union_features": change(toy["union_features"])}
 
     cache = Cache(write_toy_cache(folder / "c", [("train", 100), ("test", 60)], image, feature_width=None))
-    generator = train_generator(cache, PaperRecipe(iterations=400, **settings), 0)
+    generator = train_generator(cache, PaperRecipe(iterations=600, **settings), 0)
     ours, plain = score_parts(
         cache.header, cache.parts("test", {"union_features"}), [generator, Uncorrected()]
     )
