@@ -10,6 +10,9 @@ from sbg import Cache
 from sbg.cli import main
 from support.toy_outputs import write_toy_cache
 
+# The tests expect a CPU's exact results, also on a machine with a GPU. `make gpu-check` checks the GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 # Shrinking a failure takes minutes where each example writes a data set.
 settings.register_profile(
     "seeded",
