@@ -1,8 +1,10 @@
 """Test sets drawn from a population whose recalls are known, to see how often intervals hold them."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
+from scipy.stats import norm
 
 from sbg.evaluate import Scores
 from sbg.evaluate.groups import thirds
@@ -44,6 +46,30 @@ def draw_results(rng, images, frequencies, recalls):
     return [
         Scores("method", None, ground_truth, {"graph": np.where(each, 0, DEFAULT_DEPTH)}) for each in hits
     ]
+
+
+def equal_methods(rng, images, predicates, noise):
+    """Two methods that add their own noise to one model's margins. A margin above 0 is a hit."""
+    frequencies, recalls = population(predicates)
+    template = draw_results(rng, images, frequencies, recalls)[0]
+    truth = template.ground_truth
+    margins = norm.ppf(recalls[1])[truth.predicates - 1] + rng.normal(size=len(truth.images))
+    methods = []
+    for _ in range(2):
+        # Half of the noise is shared by the relations of an image.
+        errors = (rng.normal(size=len(margins)) + rng.normal(size=images)[truth.images]) * noise / 2**0.5
+        methods.append(replace(template, ranks={"graph": np.where(margins + errors > 0, 0, DEFAULT_DEPTH)}))
+    return methods
+
+
+def called_significant(images, predicates, noise, trials, names=NAMES):
+    """For each metric, the percentage of differences between equal methods that are called significant."""
+    rng, keys, verdicts = np.random.default_rng(2), [(name, 100) for name in names], []
+    for _ in range(trials):
+        first, second = equal_methods(rng, images, predicates, noise)
+        resampling = Resampling([first, second], keys)
+        verdicts.append([resampling.difference([first], [second], [key]).is_significant for key in keys])
+    return dict(zip(names, 100 * np.mean(verdicts, axis=0), strict=True))
 
 
 def coverage(images, predicates, trials, names=NAMES):

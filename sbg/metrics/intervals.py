@@ -3,6 +3,9 @@
 Every image keeps some weight, so no draw loses a rare predicate. But weights alone show no spread for a
 predicate that has one image or no hit, so the intervals would be too narrow. The residuals are therefore
 scaled to an unbiased variance, and each side of a comparison gets a small pseudo-count of hits and misses.
+
+Positive weights never change the sign of an image's difference, so they are too sure of that sign if few
+images differ. The interval of a difference therefore excludes zero only if a permutation test agrees.
 """
 
 from collections.abc import Sequence
@@ -17,7 +20,8 @@ from sbg.metrics.scores import Key, Scores, metric_named
 from sbg.metrics.tallies import Average, GroundTruth
 
 DRAWS = 2000
-_QUANTILES = (0.025, 0.975)
+_LEVEL = 0.05
+_QUANTILES = (_LEVEL / 2, 1 - _LEVEL / 2)
 _PSEUDO_COUNT = 0.25
 _FULL_DISAGREEMENT = 0.25
 _IMAGES_AT_ONCE = 1024
@@ -29,6 +33,11 @@ class Interval(NamedTuple):
     value: float
     low: float
     high: float
+
+    @property
+    def is_significant(self) -> bool:
+        """Whether the interval of a difference excludes zero."""
+        return self.low > 0 or self.high < 0
 
 
 _MISSING = Interval(np.nan, np.nan, np.nan)
@@ -90,9 +99,10 @@ class Resampling:
         # The two methods should disagree on a pseudo-count about as often as on a real relation.
         disagreement = _disagreement(first, second, keys)
         pseudo_counts = self._pseudo_counts * np.sqrt(min(1, disagreement / _FULL_DISAGREEMENT))
-        return _summarised(
+        interval = _summarised(
             self._draws(first, keys, pseudo_counts[0]) - self._draws(second, keys, pseudo_counts[1])
         )
+        return _tested(interval, _image_gains(first, second, keys)) if interval.is_significant else interval
 
     def _draws(self, seeds: Sequence[Scores], keys: Sequence[Key], pseudo_counts: Array) -> Array:
         """Return the estimate and then its draws, as (1 + DRAWS,). `pseudo_counts` are hits minus misses."""
@@ -122,7 +132,8 @@ def paired_difference(
     """Return the difference between two methods, with its paired 95% interval over images.
 
     Each method is averaged over its seeds and over `keys`. The interval shows how the difference of these
-    very seeds would vary on other images. It does not cover other seeds.
+    very seeds would vary on other images. It does not cover other seeds. It excludes zero only if a paired
+    permutation test finds the difference significant at the 5% level.
 
     Args:
         first: the scores of each seed of one method, such as `results.methods["sbg-balanced"].seeds`.
@@ -146,6 +157,61 @@ def paired_difference(
             "compare them on another metric"
         )
     return resampling.difference(first, second, keys)
+
+
+def relation_gains(first: Sequence[Scores], second: Sequence[Scores], keys: Sequence[Key]) -> Array:
+    """Return the (relations,) points that each relation adds to the mean of `first` minus that of `second`.
+
+    A harmonic mean is not a sum over relations, so it is replaced by its tangent between the two methods.
+    """
+    gains = []
+    for key in keys:
+        metric, ours, theirs = metric_named(key[0]), _mean_hits(first, [key]), _mean_hits(second, [key])
+        averages = metric.averages_of(first[0].ground_truth)
+        middle = np.array([average((ours + theirs) / 2) for average in averages])
+        slopes = (
+            metric.blend(*(middle[:, None] + 1e-6 * np.eye(len(middle)))) - metric.blend(*middle)
+        ) / 1e-6
+        gains.append((ours - theirs) * (slopes @ np.array([average.steps() for average in averages])))
+    return np.mean(gains, axis=0)
+
+
+def _image_gains(first: Sequence[Scores], second: Sequence[Scores], keys: Sequence[Key]) -> Array:
+    """Return the (images,) points that each image adds to the mean of `first` minus that of `second`."""
+    images, count = first[0].ground_truth.images, len(first[0].ground_truth.image_ids)
+
+    def of_open_images(seeds: Sequence[Scores], name: str) -> Array:
+        pooled = filter(None, (scores.open_images for scores in seeds))
+        return np.mean([each.influence(name) + each.value(name) / count for each in pooled], axis=0)
+
+    gains = [
+        of_open_images(first, name) - of_open_images(second, name)
+        if name in OPEN_IMAGES_KS
+        else np.bincount(images, relation_gains(first, second, [(name, k)]), count)
+        for name, k in keys
+    ]
+    return np.mean(gains, axis=0)
+
+
+def _tested(interval: Interval, gains: Array) -> Interval:
+    """Widen `interval` until it holds zero, unless the images' `gains` pass a paired permutation test.
+
+    If two methods are equally good, they can swap their results on any image, which flips the sign of that
+    image's gain. The test asks how often random signs give a sum as large as the real one.
+    """
+    gains, total = gains[gains != 0], abs(gains.sum())
+    if total**2 > 2 * np.log(2 / _LEVEL) * (gains**2).sum():
+        return interval  # By Hoeffding's inequality the test passes, so no signs need to be drawn.
+    random, sums = np.random.default_rng(0), np.zeros(DRAWS)
+    for start in range(0, len(gains), _IMAGES_AT_ONCE):
+        block = gains[start : start + _IMAGES_AT_ONCE]
+        sums += block @ random.choice((-1.0, 1.0), (len(block), DRAWS))
+    if (1 + np.count_nonzero(abs(sums) >= total * (1 - 1e-6))) / (1 + DRAWS) <= _LEVEL:
+        return interval
+    (value, low, high), chance = interval, float(np.quantile(abs(sums), 1 - _LEVEL))
+    if low > 0:
+        return Interval(value, min(value - chance, 0.0), high)
+    return Interval(value, low, max(value + chance, 0.0))
 
 
 def _have_metrics(keys: Sequence[Key], seeds: Sequence[Scores]) -> bool:
@@ -192,12 +258,7 @@ class _Cells:
     def __init__(self, ground_truth: GroundTruth, average: Average) -> None:
         self.average = average
         self._ground_truth = ground_truth
-        counted = average.weights > 0
-        steps = np.zeros(len(counted))
-        groups = average.groups[counted]
-        steps[counted] = (
-            100 * average.group_shares()[groups] * average.weights[counted] / average.totals()[groups]
-        )
+        counted, steps = average.weights > 0, average.steps()
         keys = ground_truth.images.astype(np.int64) * average.size + average.groups
         cells, cell_of_relation = np.unique(keys[counted], return_inverse=True)
         self._sizes = np.bincount(cells % average.size, minlength=average.size)

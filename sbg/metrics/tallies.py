@@ -55,6 +55,11 @@ class Average(NamedTuple):
         """Return the (size,) total weight of the relations in each group."""
         return np.bincount(self.groups, self.weights, self.size)
 
+    def steps(self) -> Array:
+        """Return the (relations,) points that a hit on each relation adds to the average."""
+        totals = self.totals()
+        return (100 * self.group_shares() / np.where(totals > 0, totals, 1))[self.groups] * self.weights
+
     def by_group(self, hits: Array) -> Array:
         """Return each group's percentage of the (relations,) `hits`, or NaN for an empty group."""
         with np.errstate(invalid="ignore"):
@@ -165,8 +170,9 @@ class GroundTruth:
         return self._by_predicate(self.accuracy.weights)
 
     def has_same_relations(self, other: "GroundTruth") -> bool:
+        """Return whether both can be paired image by image. The ids of the images may differ."""
         return self is other or (
-            (self.image_ids, self.num_predicates) == (other.image_ids, other.num_predicates)
+            (len(self.image_ids), self.num_predicates) == (len(other.image_ids), other.num_predicates)
             and np.array_equal(self.images, other.images)
             and np.array_equal(self.predicates, other.predicates)
         )

@@ -6,7 +6,7 @@ import pytest
 from sbg.errors import UserError
 from sbg.evaluate import paired_difference
 from sbg.metrics.intervals import Resampling
-from support.simulation import coverage, draw_results, population
+from support.simulation import called_significant, coverage, draw_results, population
 
 R = [("R", 100)]
 
@@ -61,6 +61,26 @@ def test_no_hit_is_not_taken_for_certainty():
 def test_a_method_does_not_differ_from_itself():
     scores = drawn(30)[1]
     assert paired_difference([scores], [replace(scores, method="copy")]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.05, 0.5])
+def test_equal_methods_are_rarely_called_different(noise):
+    rates = called_significant(200, 20, noise, trials=150)
+    assert np.mean(list(rates.values())) <= 6, rates
+
+
+@pytest.mark.parametrize("name", ["R", "mR", "A", "F"])
+@pytest.mark.parametrize(("changed", "is_significant"), [(1, False), (5, False), (25, True)])
+def test_a_gain_on_few_images_is_not_significant(name, changed, is_significant):
+    """Five images of five give p = 1/16 in a sign test."""
+    before = drawn(1000)[0]
+    truth, ranks = before.ground_truth, before.ranks["graph"].copy()
+    misses = np.flatnonzero(ranks > 0)
+    ranks[misses[np.unique(truth.images[misses], return_index=True)[1][:changed]]] = 0
+    after = replace(before, ranks={"graph": ranks})
+    gain, loss = (paired_difference([a], [b], [(name, 100)]) for a, b in [(after, before), (before, after)])
+    assert gain.value > 0
+    assert (gain.low > 0, loss.high < 0) == (is_significant, is_significant)
 
 
 def test_other_images_are_not_paired():

@@ -241,7 +241,7 @@ def _grouped_by_seed(loaded: Mapping[Path, Results]) -> list[_Model]:
 
 def pairing(results: Results) -> object:
     """Return a key that is equal for results that can be paired image by image."""
-    ground_truth = results.ground_truth_digest, results.ground_truth.image_ids, len(results.predicates)
+    ground_truth = results.ground_truth_digest, len(results.predicates)
     return results.task, results.family, ground_truth
 
 
