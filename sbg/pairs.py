@@ -173,43 +173,20 @@ class Pairs:
             self.has_background,
         )
 
-
-class CopiedPairs(Pairs):
-    """A copy of some pairs for one correction, which may edit it. It has only the requested features.
-
-    A table has dozens of corrections, and most of them read only one tensor. So a tensor is cloned when it is
-    first read.
-    """
-
-    def __init__(self, original: Pairs, feature_arrays: Collection[str], memo: dict[object, Any]) -> None:
-        self._original, self._feature_arrays, self.memo = original, feature_arrays, memo
-        self.has_logits, self.has_background = original.has_logits, original.has_background
-        self.score_kind = original.score_kind
-
-    @cached_property
-    def logits(self) -> Tensor:
-        return self._original.logits.clone()
-
-    @cached_property
-    def probabilities(self) -> Tensor:
-        is_maybe_edited = "logits" in vars(self)
-        return super().probabilities if is_maybe_edited else self._original.probabilities.clone()
-
-    @cached_property
-    def layout(self) -> Layout | None:  # type: ignore[override]
-        return self._original.layout and self._original.layout.clone()
-
-    @cached_property
-    def features(self) -> Tensor | None:  # type: ignore[override]
-        return self._clone_if_named("union_features", self._original.features)
-
-    @cached_property
-    def image_features(self) -> Tensor | None:  # type: ignore[override]
-        return self._clone_if_named("image_features", self._original.image_features)
-
-    @cached_property
-    def object_features(self) -> Tensor | None:  # type: ignore[override]
-        return self._clone_if_named("object_features", self._original.object_features)
-
-    def _clone_if_named(self, name: str, features: Tensor | None) -> Tensor | None:
-        return features.clone() if features is not None and name in self._feature_arrays else None
+    def _copy(self, feature_arrays: Collection[str], memo: dict[object, Any]) -> "Pairs":
+        """Return a copy for one correction, which may edit it. The copy has only the named features."""
+        features = {
+            "union_features": self.features,
+            "image_features": self.image_features,
+            "object_features": self.object_features,
+        }
+        union, image, objects = (
+            values.clone() if values is not None and name in feature_arrays else None
+            for name, values in features.items()
+        )
+        layout = self.layout and self.layout.clone()
+        pairs = Pairs(
+            self.logits.clone(), union, layout, image, objects, self.score_kind, self.has_background
+        )
+        pairs.memo = memo
+        return pairs

@@ -1,5 +1,7 @@
 """Seeded model outputs with long-tailed predicates, look-alike boxes and repeated rows."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -104,10 +106,23 @@ def write_cache(path, header, splits=("train", "val", "test"), count=30, **optio
     return Cache(path)
 
 
+def with_rows(results, change):
+    """The results with `change(scores)` for each row. It may rename the row, or return None to drop it."""
+    records = []
+    for record, scores in zip(results.records, results.scores, strict=True):
+        if (changed := change(scores)) is not None:
+            name = {} if changed.method == scores.method else {"name": changed.method}
+            records.append(
+                record.model_copy(update={"scores": changed, "key": record.key.model_copy(update=name)})
+            )
+    return replace(results, records=records)
+
+
 class Sharpened(Correction):
     """A correction from outside sbg that needs no fit."""
 
     is_fitted = True
+    curve_strengths = (0, 0.5, 1, 2, 4)
     remarks = ("kept its starting point",)
     history = ({"iteration": 0, "loss": 2.0, "val A": 30.0}, {"iteration": 9, "loss": 1.0})
 

@@ -106,6 +106,20 @@ def test_a_variant_without_the_union_feature_is_blind_to_it(toy_cache):
         assert generator.network.global_bias.any() == is_blind
 
 
+def test_the_default_number_of_iterations_is_not_taken_for_a_given_one(toy_cache, tmp_path, monkeypatch):
+    iterations = []
+
+    def quick(cache, recipe, seed):
+        iterations.append(recipe.sized_for(int(cache.predicate_counts().sum())).iterations)
+        return train_generator(cache, resolve_recipe(recipe, {"iterations": 1}), seed)
+
+    monkeypatch.setattr(stage, "train_generator", quick)
+    monkeypatch.setitem(TABLES, "balanced", {"as built": BalancedRecipe()})
+    for given in (None, 2000, None):
+        ablate(Settings(cache=toy_cache.location), tmp_path, ["balanced"], seeds=1, iterations=given)
+    assert iterations == [400, 2000]
+
+
 def test_a_stopped_study_resumes_to_the_same_tables(tmp_path, monkeypatch, sbg):
     monkeypatch.chdir(tmp_path)
     write_toy_cache("cache.zarr", [("train", 30), ("val", 10)])

@@ -1,6 +1,7 @@
 """`sbg export`: every format gives back the row that was exported."""
 
 import json
+import shutil
 import sys
 import tracemalloc
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from sbg import Cache, Correction, UserError
-from sbg.evaluate import Inf, evaluate
+from sbg.evaluate import Inf, Results, evaluate
 from sbg.export import export
 from sbg.importing import import_results
 from sbg.importing import writer as writer_module
@@ -142,7 +143,7 @@ def test_the_lines_of_jsonl_are_graphs_that_recall_what_the_table_says(sbg):
 
 
 @pytest.mark.usefixtures("in_toy_folder")
-def test_a_users_method_is_exported_from_the_fit_that_eval_saved(sbg):
+def test_a_users_method_is_fitted_again_for_its_export(sbg):
     Path("mine.py").write_text(
         "import sbg, torch\nclass Mine(sbg.Correction):\n    power = 1\n"
         "    def fit(self, train, val): self.weights = torch.rand(5) ** self.power\n"
@@ -150,13 +151,49 @@ def test_a_users_method_is_exported_from_the_fit_that_eval_saved(sbg):
     )
     method = "--method", "mine.py:Mine", "--set", "power=3", "--seed", 2
     sbg("eval", "--no-report", *method)
-    assert "not fitted again" in sbg("export", *method, "--format", "eval_results", "--out", "out.pytorch")
+    assert "not compared" not in sbg("export", *method, "--format", "eval_results", "--out", "out.pytorch")
     sbg("import", "out.pytorch", "--split", "test", "--cache", "again.zarr")
     sbg("eval", "--no-report", "--cache", "again.zarr", "--out", "again")
     exported, again = (
         pd.read_csv(f"{folder}/summary.csv", index_col="method") for folder in ("results", "again")
     )
     assert again.loc["none", "R@50":].tolist() == exported.loc["Mine (power=3)", "R@50":].tolist()
+
+
+def exported_recall(sbg, *options):
+    printed = sbg("export", *options, "--format", "eval_results", "--out", "out.pytorch")
+    assert "not compared" not in printed
+    shutil.rmtree("again.zarr", ignore_errors=True)
+    import_results("out.pytorch", "again.zarr", split="test")
+    return evaluate("again.zarr").scores[0]["R", 50]
+
+
+@pytest.mark.usefixtures("in_toy_folder")
+def test_dlfe_is_exported_with_the_c_of_its_row(sbg, refused):
+    Path("c.json").write_text("[0.9, 0.01, 0.5, 0.5, 0.5]")
+    Path("other.json").write_text("[0.9, 0.5, 0.01, 0.5, 0.5]")
+    sbg("eval", "--no-report", "--dlfe-c", "c.json")
+    assert exported_recall(sbg, "--method", "dlfe") == Results.load("results").methods["dlfe"].mean(("R", 50))
+    assert "--dlfe-c" in refused("export", "--method", "dlfe", "--dlfe-c", "other.json", "--out", "x")
+
+
+@pytest.mark.usefixtures("in_toy_folder")
+@pytest.mark.parametrize("strength", ["", "@val", "@2"])
+def test_a_fit_that_does_not_repeat_is_exported_only_from_its_file(sbg, refused, strength):
+    Path("mine.py").write_text(
+        "import os, sbg, torch\nclass Mine(sbg.Correction):\n    strength, tuning_strengths = 1.0, (1, 2)\n"
+        "    def fit(self, train, val):\n"
+        "        self.lift = torch.eye(5)[int(os.path.exists('results/run.json')) + 1] * 50 + 1\n"
+        "        self.remarks.append('a warning')\n"
+        "    def score(self, pairs): return pairs.probabilities * self.lift ** self.strength"
+    )
+    sbg("eval", "--no-report", "--method", "mine.py:Mine", "--strength", 2, "--save-fit", "fit")
+    method = "--method", f"mine.py:Mine{strength}"
+    assert "--save-fit" in refused("export", *method, "--out", "out.jsonl")
+    assert not Path("out.jsonl").exists()
+    expected = Results.load("results").methods[f"Mine{strength}"].mean(("R", 50))
+    assert exported_recall(sbg, *method, "--load-fit", "fit") == expected
+    assert "a warning" in sbg("export", *method, "--load-fit", "fit", "--out", "out.jsonl")
 
 
 @pytest.mark.usefixtures("in_toy_folder")

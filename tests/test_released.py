@@ -24,9 +24,8 @@ from sbg.train_bgan import load_generators
 from support.settings import edit_settings
 from tests.project.album import write_times
 
-every_archive = pytest.mark.parametrize(
-    "archive", sorted((Path(__file__).parent / "released").glob("*.zip")), ids=lambda path: path.stem
-)
+RELEASED = Path(__file__).parent / "released"
+every_archive = pytest.mark.parametrize("archive", sorted(RELEASED.glob("*.zip")), ids=lambda path: path.stem)
 
 
 @every_archive
@@ -120,3 +119,39 @@ def test_run_trains_nothing_in_a_released_project_and_can_renew_it(archive, tmp_
     edit_settings({"model.name": "frequency"})
     assert "sbg-paper" in sbg("run", "--force")
     assert "up to date" in sbg("run")
+
+
+@pytest.fixture
+def version_5(tmp_path, monkeypatch):
+    shutil.unpack_archive(RELEASED / "version-5.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def rows_of(folder, name):
+    metrics = pd.read_csv(f"{folder}/metrics.csv").iloc[:, :8]
+    return metrics[metrics["method"].str.startswith(name)].reset_index(drop=True)
+
+
+@pytest.mark.usefixtures("version_5")
+def test_the_released_rows_and_fits_of_a_user_still_open(sbg):
+    shutil.unpack_archive(RELEASED / "methods/version-5.zip")  # It adds two seeds of `mine (power=2.0)`.
+    released = rows_of("results", "mine")
+    assert set(released["seed"]) == {1, 2}
+    sbg("eval", "--no-report")
+    pd.testing.assert_frame_equal(rows_of("results", "mine"), released)
+
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("torch.rand", "1 / 0 * torch.rand"))
+    assert "mine.py has changed" in sbg("eval", "--no-report")
+    assert rows_of("results", "mine").empty
+    for fit in Path("cache.zarr/generators/methods").glob("*.safetensors"):
+        sbg("eval", "--no-report", "--out", "loaded", "--method", "mine.py:Mine", "--load-fit", fit)
+    loaded = rows_of("loaded", "mine").sort_values("seed", kind="stable")
+    assert loaded["value"].tolist() == released["value"].tolist()
+
+
+@pytest.mark.usefixtures("version_5")
+def test_a_generator_that_read_the_sum_is_not_averaged_with_a_new_seed(sbg):
+    sbg("train-bgan", "--recipe", "paper", "--seed", 1)
+    sbg("eval", "--no-report")
+    seeds = rows_of("results", "sbg-paper").groupby("method")["seed"].unique().map(list).to_dict()
+    assert seeds == {"sbg-paper (summed_inputs=True)": [0], "sbg-paper (summed_inputs=False)": [1]}

@@ -15,8 +15,11 @@ from sbg.cache_schema.bundle import digest
 from sbg.console import note
 from sbg.corrections import CannotFitError, Correction, Reweight, Uncorrected, fitting_splits
 from sbg.evaluate import Results, Scores, paired_difference, score_parts
+from sbg.evaluate.records import Record
+from sbg.evaluate.rows import new_rows
+from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.tallies_file import TALLIES_FILE
-from sbg.evaluate.text import write_csv
+from sbg.evaluate.text import with_notes, write_csv
 from sbg.overlap.splits import require_unseen
 from sbg.settings import Settings
 from sbg.train_bgan import PaperRecipe, Recipe, train_generator
@@ -100,7 +103,8 @@ class _Study:
 
     def scores(self, variant: Variant, seed: int) -> Sequence[Scores]:
         """Return the scores of the uncorrected model and of the variant."""
-        return Results.load(self._run_folder(variant, seed)).scores
+        scores = Results.load(self._run_folder(variant, seed)).scores
+        return scores[0], scores[-1]
 
     def run(self, variant: Variant, seed: int) -> None:
         if self.is_done(variant, seed):
@@ -130,9 +134,13 @@ class _Study:
     def _score(self, variant: Variant, seed: int, cache: Cache, correction: Correction) -> None:
         header, manifest = cache.header, cache.manifest(self.split)
         parts = cache.parts(self.split, correction.feature_arrays)
-        scores = score_parts(
-            header, parts, [Uncorrected(), correction], coverage=manifest.coverage, quick=True
-        )
+        corrections = [Uncorrected()] if variant == "none" else [Uncorrected(), correction]
+        scores = score_parts(header, parts, corrections, coverage=manifest.coverage, quick=True)
+        rows = new_rows(corrections, cache, Inputs(self.folder, cache, self.split))
+        records = [
+            Record(key=row.key, scores=each, lineage=row.lineage)
+            for row, each in zip(rows, scores, strict=True)
+        ]
         results = Results(
             header.model,
             header.task,
@@ -140,17 +148,19 @@ class _Study:
             manifest.ground_truth,
             header.predicates[1:],
             None,
-            (),
-            scores,
+            scores[0].ground_truth,
+            records,
         )
         results.save(self._run_folder(variant, seed))
 
     def _run_folder(self, variant: Variant, seed: int) -> Path:
         identity: Any = variant
         if variant in ("joint", "gradual"):
-            identity = [variant, self.iterations, self.settings.train.model_dump()]
+            identity = [variant, self._recipe(PaperRecipe()).model_dump(), self.settings.train.model_dump()]
         elif not isinstance(variant, str):
-            identity = self._recipe(variant).model_dump()
+            # The default number of iterations depends on the data, and a number that the user gave does not.
+            relations = int(fitting_splits(self.cache)[0].counts.sum())
+            identity = self._recipe(variant).sized_for(relations).model_dump()
         splits = [split for split in ("train", "val") if split in self.cache.splits()]
         contents = [self.cache.manifest(split).parts for split in (*splits, self.split)]
         return self.folder / digest([contents, identity, None if variant in _BASELINES else seed])
@@ -180,8 +190,8 @@ def _write_tables(study: _Study, seeds: int, out: Path) -> pd.DataFrame:
             mark = {} if corrected[0].exact_k is None else {"approximate": not is_exact}
             means.append(label | {"seeds": len(done)} | values.mean().to_dict() | spread | mark)
     summary = pd.DataFrame(means)
-    write_csv(summary, out / "ablations.csv", study.warnings)
-    write_csv(pd.DataFrame(runs), out / "ablation_runs.csv", study.warnings)
+    write_csv(with_notes(summary, study.warnings), out / "ablations.csv")
+    write_csv(with_notes(pd.DataFrame(runs), study.warnings), out / "ablation_runs.csv")
     return summary
 
 

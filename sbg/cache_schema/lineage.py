@@ -1,5 +1,8 @@
 """The record of what an output was made from. Weights, caches, splits, generators and results have one."""
 
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -7,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from sbg.cache_schema.images import ImageDigests, decode_digests, encode_digests
 
-_SPLIT, _GENERATOR = " split", " generator"
+_SPLIT, _GENERATOR, _FILE = " split", " generator", " file"
 
 
 class Lineage(BaseModel):
@@ -57,6 +60,23 @@ class Lineage(BaseModel):
             }
         )
 
+    def changed_input(self, keys: Iterable[str], present: Callable[[str], str | None]) -> str | None:
+        """Return the first of `keys` whose input has changed since the output was made, or None.
+
+        Every check for an output that is out of date compares its inputs here.
+
+        Args:
+            keys: the inputs to compare. Those that the output was not made from are skipped.
+            present: a function that returns an input's present digest, or None if it cannot be compared.
+        """
+        recorded = (key for key in keys if key in self.inputs)
+        return next((key for key in recorded if present(key) not in (None, self.inputs[key])), None)
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The digest of each of the user's files that the output was made from, by its relative path."""
+        return self._inputs_of(_FILE)
+
     @property
     def splits(self) -> dict[str, str]:
         """The digest of each split of the cache that the output was made from."""
@@ -80,3 +100,15 @@ def split_key(split: str) -> str:
 
 def generator_key(name: str) -> str:
     return name + _GENERATOR
+
+
+def file_key(name: str) -> str:
+    return name + _FILE
+
+
+def relative_path(path: Path | str, folder: Path) -> str:
+    """Return the path from `folder` to `path`, which stays valid when a whole project is moved."""
+    try:
+        return Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()
+    except ValueError:  # Windows has no relative path from one drive to another.
+        return Path(path).resolve().as_posix()

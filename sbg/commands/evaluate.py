@@ -25,8 +25,8 @@ from sbg.commands.options import (
 @click.option(
     "--out",
     type=FOLDER,
-    help="The folder for the results. The files of an earlier run in it are replaced, "
-    "but results of the test split are never replaced by those of another split.  [default: "
+    help="The folder for the results. The rows of earlier runs in it are kept, "
+    "and results of the test split are never replaced by those of another split.  [default: "
     "results for test, otherwise results/SPLIT]",
 )
 @method_options(
@@ -34,9 +34,14 @@ from sbg.commands.options import (
     "Its row stays in later tables. May be repeated."
 )
 @click.option(
+    "--save-fit",
+    type=FILE,
+    help="Keep the fit of --method in this file, so that --load-fit can use it later.",
+)
+@click.option(
     "--fresh",
     is_flag=True,
-    help="Leave out the rows of earlier runs with --method, and fit each --method again.",
+    help="Delete the rows of earlier runs, and score the baselines and the generators again.",
 )
 @click.option(
     "--strength",
@@ -59,7 +64,7 @@ from sbg.commands.options import (
     type=FILE,
     help="A JSON file with DLFE's label frequencies c: an object by predicate name, "
     "or a list with a number for each predicate and perhaps the background.  [default: "
-    "estimated on train]",
+    "the file of the earlier run, or else estimated on train]",
 )
 @click.option(
     "--groups",
@@ -87,6 +92,7 @@ def command(
     split: str,
     out: Path | None,
     methods: Methods,
+    save_fit: Path | None,
     fresh: bool,
     strengths: tuple[float, ...],
     ks: tuple[int, ...],
@@ -100,25 +106,35 @@ def command(
     It needs only the cache. It prints a table, and writes CSV files and a report.
     """
     from sbg.evaluate.grid import show_results
+    from sbg.evaluate.methods import require_replaceable_fit
+    from sbg.evaluate.results import split_folder
     from sbg.project.project import Project
-    from sbg.project.scoring import evaluate_project, results_folder
+    from sbg.project.scoring import evaluate_project
 
     settings = optional_settings(config, cache)
-    out = out or results_folder(settings, split)
+    out = out or split_folder(settings.results, split)
+    if save_fit:
+        methods.require_one_fit("--save-fit")
+        require_replaceable_fit(save_fit)
     show_device()
-    results = evaluate_project(
-        Project(settings),
-        split,
-        out,
-        methods.load(),
-        strengths=strengths,
-        ks=ks,
-        dlfe_frequencies=dlfe_c,
-        groups=groups,
-        report=report,
-        wmap=wmap,
-        keep_methods=not fresh,
-        refit=fresh,
-        command=command_line(),
-    )
-    show_results(results, out, with_groups=groups is not None)
+    corrections = methods.load()
+    try:
+        results = evaluate_project(
+            Project(settings),
+            split,
+            out,
+            corrections,
+            strengths=strengths,
+            ks=ks,
+            dlfe_frequencies=dlfe_c,
+            groups=groups,
+            report=report,
+            wmap=wmap,
+            keep_methods=not fresh,
+            refit=fresh,
+            command=command_line(),
+        )
+        show_results(results, f"The results are in {out}", with_groups=groups is not None)
+    finally:  # A long fit is kept even if scoring fails or is stopped.
+        if save_fit and corrections[0].is_fitted:
+            corrections[0].save(save_fit)

@@ -17,7 +17,8 @@ from sbg.commands.options import (
 
 @click.command()
 @method_options(
-    "A row of the table, such as none, reweight@val or sbg-balanced@0.5, or a correction of your own. "
+    "A row of the table, such as none, reweight@val or sbg-balanced@0.5, or a correction of your own, "
+    "such as mine.py:Mine or mine.py:Mine@val. "
     "Of several seeds, the lowest is exported unless you give --seed.  [required]",
     metavar="ROW|FILE.py:CLASS",
     multiple=False,
@@ -43,7 +44,9 @@ from sbg.commands.options import (
     type=click.IntRange(min=1),
     help="The largest number of relations for one image, in the formats jsonl and sgbench.  [default: 100]",
 )
-@click.option("--dlfe-c", type=FILE, help="A JSON file with DLFE's label frequencies c, as in `sbg eval`.")
+@click.option(
+    "--dlfe-c", type=FILE, help="A JSON file with DLFE's label frequencies c.  [default: as in the results]"
+)
 @config_option
 @cache_option
 def command(
@@ -59,13 +62,6 @@ def command(
     """Write the corrected predictions of a split, for other programs and evaluators."""
     if not methods.addresses:
         raise click.UsageError("name the row to export with --method, as in --method sbg-balanced")
-    (address,) = methods.addresses
-    is_file = address.rpartition(":")[0].endswith(".py") or address.endswith(".py")
-    if not is_file and (methods.name or methods.assignments):
-        raise click.UsageError(
-            f"--name and --set apply only to a correction of your own (--method FILE.py:CLASS), "
-            f"but {address} is a row of the table; leave out --name and --set"
-        )
     if top and file_format == "eval_results":
         raise click.UsageError("the format eval_results always holds all pairs; leave out --top")
 
@@ -78,13 +74,13 @@ def command(
     show_device()
     row = export(
         cache_with_current_generators(Project(settings)),
-        methods.load()[0] if is_file else address,
-        out,
+        out=out,
         split=split,
         format=file_format,
-        seed=None if is_file else next(iter(methods.seeds), None),
         top=top or 100,
         dlfe_frequencies=dlfe_c,
+        results=settings.results,
+        **methods.one_row(),
     )
     seed = "" if row.seed is None else f" with seed {row.seed}"
     say(f"Wrote the predictions of {row.method}{seed} on {split} to {out}.")

@@ -1,7 +1,7 @@
 """Options that several commands share, and how they combine with `sbg.toml`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,18 +81,23 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, str]:
     for key, equals, value in (assignment.partition("=") for assignment in assignments):
         if not equals:
             raise UserError(f"--set {key} has no value; give KEY=VALUE, as in alpha=1")
-        settings[key.strip().replace("-", "_")] = value.strip()
+        if (name := key.strip().replace("-", "_")) in settings:
+            raise UserError(
+                f"--set gives {name} twice; give each setting once, and run the command once for each value"
+            )
+        settings[name] = value.strip()
     return settings
 
 
 @dataclass(frozen=True)
 class Methods:
-    """What the user gave for --method, --name, --set and --seed."""
+    """What the user gave for --method, --name, --set, --seed and --load-fit."""
 
     addresses: tuple[str, ...]
     name: str | None
     assignments: tuple[str, ...]
     seeds: tuple[int, ...]
+    fit: Path | None
 
     def __post_init__(self) -> None:
         for option, value in (("--seed", self.seeds), ("--name", self.name), ("--set", self.assignments)):
@@ -101,10 +106,18 @@ class Methods:
                     f"{option} is for --method, but you gave no --method; add --method, "
                     f"or give {option} to `sbg train-bgan` if you mean a generator"
                 )
-        if self.name is not None and (len(self.addresses) > 1 or "@" in self.name or not self.name.strip()):
+        if self.name is not None and (len(self.addresses) > 1 or not self.name.strip()):
             raise click.UsageError(
-                "--name names the row of exactly one --method, and the name must not be empty or contain @; "
-                "give only one --method, and a name without @"
+                "--name names the row of exactly one --method; "
+                "give only one --method, and a name that is not empty"
+            )
+        if self.fit:
+            self.require_one_fit("--load-fit")
+
+    def require_one_fit(self, option: str) -> None:
+        if len(self.addresses) != 1 or len(set(self.seeds)) > 1:
+            raise click.UsageError(
+                f"the file of {option} holds one fit; give exactly one --method, and at most one --seed"
             )
 
     def load(self) -> list["Correction"]:
@@ -115,14 +128,28 @@ class Methods:
         return [
             correction
             for address in self.addresses
-            for correction in load_method(address, self.seeds, self.name, settings)
+            for correction in load_method(address, self.seeds, self.name, settings, self.fit)
         ]
+
+    def one_row(self) -> dict[str, Any]:
+        """Return the arguments `method`, `strength` and `seed`, for a command that takes one row."""
+        from sbg.evaluate.records import split_strength
+
+        address, strength = split_strength(self.addresses[0])
+        if self.fit or address.rpartition(":")[0].endswith(".py") or address.endswith(".py"):
+            return {"method": replace(self, addresses=(address,)).load()[0], "strength": strength}
+        if self.name or self.assignments:
+            raise click.UsageError(
+                f"--name and --set apply only to a correction of your own (--method FILE.py:CLASS), "
+                f"but {address} is a row of the table; leave out --name and --set"
+            )
+        return {"method": address, "strength": strength, "seed": next(iter(self.seeds), None)}
 
 
 def method_options(
     help: str, metavar: str = "FILE.py:CLASS|inf", multiple: bool = True
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add --method, --name, --set and --seed to a command, which receives them as one argument `methods`.
+    """Add the options of `Methods` to a command, which receives them as one argument `methods`.
 
     Args:
         multiple: whether the command takes more than one method or seed.
@@ -149,17 +176,24 @@ def method_options(
             multiple=True,
             help="The seed of --method." + " May be repeated." * multiple,
         )
+        @click.option(
+            "--load-fit",
+            type=FILE,
+            help="Do not fit --method, but load the fit that `sbg eval --save-fit` wrote to this file.",
+        )
         @wraps(command)
         def with_methods(
             addresses: tuple[str, ...],
             name: str | None,
             assignments: tuple[str, ...],
             seeds: tuple[int, ...],
+            load_fit: Path | None,
             **others: Any,
         ) -> None:
             if not multiple and max(len(addresses), len(seeds)) > 1:
                 raise click.UsageError("this command takes only one --method and one --seed")
-            command(methods=Methods(tuple(dict.fromkeys(addresses)), name, assignments, seeds), **others)
+            methods = Methods(tuple(dict.fromkeys(addresses)), name, assignments, seeds, load_fit)
+            command(methods=methods, **others)
 
         return with_methods
 

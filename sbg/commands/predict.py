@@ -125,7 +125,11 @@ _SCORE = click.FloatRange(0, 1)
     type=FILE,
     help="The file of a generator that was trained for this model.  [default: the project's generator]",
 )
-@method_options("Use a correction of your own, or Inf, in place of the generator.", multiple=False)
+@method_options(
+    "Use a row of the table, such as reweight@val, or a correction of your own, in place of the generator.",
+    metavar="ROW|FILE.py:CLASS",
+    multiple=False,
+)
 @click.option(
     "--strength",
     type=float,
@@ -187,13 +191,15 @@ def command(
             )
         model["pixel_check"] = False
     files = list_images(images)
+    row = methods.one_row() if methods.addresses else {}
+    if None not in (row.get("strength"), model["strength"]):
+        raise UserError(f"--method {methods.addresses[0]} gives a strength already; leave out --strength")
     show_device()
     predictor = load_predictor(
         optional_settings(config, cache),
         boxes=given,
         corrected=not no_generator,
-        method=next(iter(methods.load()), None),
-        **model,
+        **model | {key: value for key, value in row.items() if value is not None},
     )
     for remark in predictor.remarks:
         note(remark)

@@ -31,4 +31,5 @@ def command(config: Path | None, force: bool, methods: Methods) -> None:
     from sbg.run import run
 
     show_device()
-    show_results(run(settings, force=force, methods=methods.load(), command=command_line()), settings.results)
+    results = run(settings, force=force, methods=methods.load(), command=command_line())
+    show_results(results, f"The results are in {settings.results}")

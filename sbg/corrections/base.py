@@ -3,13 +3,11 @@
 docs/guides/correction.md shows how to write one.
 """
 
-import ast
 import copy
-import inspect
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,35 +15,21 @@ from typing import Any, ClassVar, Self, SupportsFloat
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
+import xxhash
 from torch import Tensor, nn
 
-from sbg.cache_schema import Header, Lineage
-from sbg.cache_schema.weights import decode_generator, encode_generator
+from sbg.cache_schema import Header
+from sbg.cache_schema.bundle import digest
+from sbg.corrections import saving
+from sbg.corrections.declared import Setting, class_attributes, describe, given_arguments, named_paths
 from sbg.corrections.splits import Split
+from sbg.corrections.user_code import UserCode, digest_file
 from sbg.devices import pick_device
 from sbg.errors import UserError
 from sbg.files import replacing
-from sbg.metrics.scorer import Scorer
+from sbg.metrics.scorer import Scorer, is_built_in
 from sbg.pairs import Layout, Pairs
 from sbg.training_log import log_scalars
-from sbg.user_code import UserCode
-
-_PLAIN = str | int | float | tuple | list | dict
-
-
-class Description(BaseModel):
-    """The attributes that every saved correction has. A subclass saves its attributes as extra fields."""
-
-    model_config = ConfigDict(extra="allow", from_attributes=True)
-
-    method: str | None = None
-    seed: int | None
-    strength: float | None = 1.0
-    header: Header | None
-    history: list[dict[str, float]]
-    remarks: list[str]
-    lineage: Lineage | None = None
 
 
 class Correction(Scorer):
@@ -62,13 +46,18 @@ class Correction(Scorer):
             that differ only in their seed.
         feature_arrays: The features that the correction reads, chosen from `union_features`,
             `object_features` and `image_features`. The default is an empty set.
-        settings: The settings that tell this correction from others of its class. By default, they are the
-            plain attributes as they were before `fit`.
+        settings: The arguments of the class's `__init__`, apart from the seed, and the attributes of the
+            class. They may be of any type. Tables average seeds only if their settings were equal before
+            `fit`.
+        depends_on: The files and folders that the correction reads, beside its code and the files that its
+            settings name. Its row leaves the tables when one of them changes. A path is relative to the
+            working folder or to the folder of the class's file.
         strength: A number that `score` reads, to trade R for mR without fitting again. It is None if the
             correction has no strength.
-        curve_strengths: The strengths at which the figure of R against mR scores the correction.
-        tuning_strengths: The strengths with which a search on val starts. If there are any, tables get a
-            further row `<method>@val`, which has the strength that is best on val.
+        curve_strengths: The strengths at which the figure of R against mR scores the correction. By default,
+            there are none.
+        tuning_strengths: The strengths that are tried on val. If there are any, tables get a further row
+            `<method>@val`, which has the strength that is best on val.
         published_strength: The strength of the published method, for a correction whose `fit` chooses the
             strength. Tables get a further row with this strength.
         allows_negative_strength: Whether `with_strength` accepts a strength below 0.
@@ -81,25 +70,32 @@ class Correction(Scorer):
         lineage: The splits and images that the correction was fitted on. `fit_on` sets it.
         is_fitted: Whether the correction has been fitted.
         fit_seconds: How long `fit` took, if that is known.
-        is_scored_on_request: Whether the correction enters a table only when the user names it. Its row is
-            then kept when the other rows are scored again.
     """
 
     strength: float | None = None
-    curve_strengths: Sequence[float] = (0, 0.5, 1, 2, 4)
+    depends_on: Sequence[str | Path] = ()
+    curve_strengths: Sequence[float] = ()
     tuning_strengths: Sequence[float] = ()
     published_strength: float | None = None
     allows_negative_strength = False
     fit_seconds: float | None = None
-    is_scored_on_request = True
     is_fitted = False
+    _before_fit: dict[str, Setting | None]
+    _fitted_code: Sequence[str] = ()
     _default_method: ClassVar[str | None] = None
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self).update(_init_arguments=given_arguments(cls, arguments, named), _before_fit={})
+        return self
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # A subclass inherits an explicit `method`, but not one that defaulted to the parent's class name.
         if "method" not in vars(cls) and getattr(cls, "method", None) in (None, cls._default_method):
             cls.method = cls._default_method = cls.__name__
+        if not is_built_in(cls):
+            UserCode.of(cls)  # The files are read now, because they may be edited while this code is loaded.
 
     def build(self) -> None:
         """Create the correction's untrained `nn.Module` attributes from `header` and the settings.
@@ -139,16 +135,26 @@ class Correction(Scorer):
         Raises:
             CannotFitError: If the cache lacks something that the correction needs. This is a `UserError`.
         """
-        # The settings are cached before `fit`, so that no fitted attribute counts as a setting.
-        self.requested_settings = self.requested_settings
-        self.header = train.header
+        self.header, requested = train.header, self.requested_settings()
         train = replace(train, features=frozenset(self.feature_arrays), uses={})
         val = val and replace(val, features=train.features, uses=train.uses)
-        code, settings = UserCode.of(type(self)), self.requested_settings.values()
-        with code.watching_named_files(settings), code.running(), seeded(self.seed or 0, pick_device()):
+        named = {path: (path.stat().st_mtime_ns, digest_file(path)) for path in _named_files(self)}
+        inputs = {path: digest_file(path) for path in _declared_paths(self)}
+        with _code_of(type(self)), seeded(self.seed or 0, pick_device()), torch.enable_grad():
             started = time.perf_counter()
             self.fit(train, val)
             self.fit_seconds = time.perf_counter() - started
+        # A setting may name a file that `fit` writes, such as a checkpoint. Such a file is not an input.
+        for path, (modified, contents) in named.items():
+            if path.exists() and path.stat().st_mtime_ns == modified:
+                inputs[path] = contents
+        self.input_digests = inputs
+        if not is_built_in(type(self)):
+            self._fitted_code = sorted(UserCode.of(type(self)).files.values())
+        fitted = self.used_settings()
+        self._before_fit = {
+            key: requested.get(key) for key in requested | fitted if requested.get(key) != fitted.get(key)
+        }
         for network in self._networks():
             network.eval()
         # The correction keeps the projection, so that it can take a model's full features without the cache.
@@ -157,6 +163,13 @@ class Correction(Scorer):
                 setattr(self, name, table)
         self.lineage, self.is_fitted = train.lineage(), True
         return self
+
+    @contextmanager
+    def scoring_context(self, first_image: str) -> Iterator[None]:
+        """Give a user's `score` the same random numbers in every run."""
+        seed = xxhash.xxh32_intdigest(first_image.encode(errors="replace"), self.seed or 0)
+        with _code_of(type(self)), nullcontext() if is_built_in(type(self)) else seeded(seed, pick_device()):
+            yield
 
     def count_parameters(self) -> int:
         """Return the number of weights in the correction's `nn.Module`s."""
@@ -194,23 +207,43 @@ class Correction(Scorer):
         """The points of the training figure. Each holds an `iteration` and the losses at that iteration."""
         return []
 
-    @cached_property
+    @property
     def settings(self) -> dict[str, Any]:
-        """The settings that tell this correction from others of its class.
+        """The present values of the arguments of `__init__` and of the class's attributes."""
+        if "settings" in vars(self):
+            return vars(self)["settings"]
+        settings = {name: getattr(self, name) for name in class_attributes(type(self), Correction)}
+        for name, given in vars(self)["_init_arguments"].items():
+            # The attribute of that name may hold a later value, or something else that was made from it.
+            if name not in ("seed", "header"):
+                present = getattr(self, name, None)
+                settings[name] = present if type(present) is type(given) else given
+        return settings
 
-        By default, they are the correction's plain attributes as they were before `fit`.
-        """
-        common = {"method", *dir(Correction)}
-        return {
-            name: value if isinstance(value, str | int | float) else repr(value)
-            for name, value in inspect.getmembers_static(self)
-            if name not in common and not name.startswith("_") and isinstance(value, _PLAIN)
-        }
+    @settings.setter
+    def settings(self, settings: dict[str, Any]) -> None:
+        vars(self)["settings"] = settings
+
+    def used_settings(self) -> dict[str, Setting]:
+        """Return `settings` and the strength as a row records them. Values that are None are left out."""
+        settings = dict(self.settings) if isinstance(self.settings, Mapping) else {"settings": self.settings}
+        settings["strength"] = self.strength
+        return {name: describe(value) for name, value in settings.items() if value is not None}
+
+    def requested_settings(self) -> dict[str, Setting]:
+        """Return `used_settings`, with the earlier values of those settings that `fit` has changed."""
+        settings = self.used_settings() | self._before_fit
+        return {name: value for name, value in settings.items() if value is not None}
 
     @cached_property
-    def requested_settings(self) -> dict[str, Any]:
-        """`strength` and `settings` as they were before `fit`. Tables average seeds only if these match."""
-        return ({} if self.strength is None else {"strength": self.strength}) | dict(self.settings)
+    def input_digests(self) -> dict[Path, str]:
+        """The digest of each file that `depends_on` or a setting names, taken before `fit`."""
+        return {path: digest_file(path) for path in (*_named_files(self), *_declared_paths(self))}
+
+    def code_digest(self) -> str | None:
+        """Return a digest of the user's files that fitted and ran the correction, or None without any."""
+        files = UserCode.of(type(self)).files
+        return digest(sorted({*files.values(), *self._fitted_code})) if files else None
 
     def log(self, iteration: int, **losses: SupportsFloat) -> None:
         """Record losses in `history`, and in TensorBoard if logging is on.
@@ -240,7 +273,8 @@ class Correction(Scorer):
         if not (abs(strength) < torch.inf and (strength >= 0 or self.allows_negative_strength)):
             raise UserError(f"a strength of {strength} has no meaning; give a finite number, 0 or more")
         adjusted = copy.copy(self)
-        adjusted.requested_settings = self.requested_settings | {"strength": strength}
+        before_fit = {name: value for name, value in self._before_fit.items() if name != "strength"}
+        vars(adjusted).update(_memo_owner=self.memo_owner, _before_fit=before_fit)
         adjusted.strength = strength
         return adjusted
 
@@ -366,8 +400,10 @@ class Correction(Scorer):
             UserError: If an attribute is of any other kind, such as a list of tensors, or if an attribute is
                 an `nn.Module` and the class does not define `build`.
         """
+        data = self.to_bytes()
+        self.from_bytes(data, str(path))  # This refuses a correction that could not be loaded again.
         with replacing(Path(path)) as scratch:
-            scratch.write_bytes(self.to_bytes())
+            scratch.write_bytes(data)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -387,83 +423,46 @@ class Correction(Scorer):
 
     def to_bytes(self) -> bytes:
         """Return the contents of the file that `save` writes."""
-        tensors, fields = self._state()
-        arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
-        return encode_generator(arrays, Description.model_validate(self).model_dump(mode="json") | fields)
+        return saving.encode(self, *self._state())
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> Self:
         """Load a correction from the result of `to_bytes`. Error messages call the file `origin`."""
-        arrays, fields = decode_generator(data, origin)
-        with torch.random.fork_rng(devices=[]):
-            correction = cls._from_state(
-                {name: torch.tensor(array) for name, array in arrays.items()}, fields
-            )
-        if correction is None:
-            raise UserError(
-                f"{origin} does not hold a correction of class {cls.__name__}; "
-                "load the file with the class that saved it"
-            )
-        description = Description.model_validate(fields)
-        vars(correction).update({name: getattr(description, name) for name in Description.model_fields})
-        correction.method = description.method or type(correction).method
-        return correction
+        with _code_of(cls):
+            return saving.decode(cls, data, origin)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return the attributes that `Description` lacks, as tensors and a JSON record of their kinds."""
-        tensors: dict[str, Tensor] = {}
-        attributes: dict[str, list[str | None]] = {}
-        for name, value in vars(self).items():
-            # The time stays out of the file, so that the same fit gives the same bytes.
-            if name in (*Description.model_fields, "fit_seconds"):
-                continue
-            if isinstance(value, nn.Module):
-                if type(self).build is Correction.build:
-                    raise UserError(
-                        f"{self.method}.{name} is an `nn.Module`, which cannot be loaded without `build`; "
-                        "define `build`, and create the module there"
-                    )
-                tensors |= value.state_dict(prefix=f"{name}.")
-                attributes[name] = ["module", None]
-            elif isinstance(value, Tensor | np.ndarray | np.generic):
-                tensors[name] = torch.as_tensor(value)
-                attributes[name] = ["tensor" if isinstance(value, Tensor) else "array", None]
-            else:
-                attributes[name] = ["literal", _literal(value, f"{self.method}.{name}")]
-        return tensors, {"class": type(self).__name__, "attributes": attributes}
+        return saving.state_of(self)
 
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Self | None:
-        """Rebuild a correction from the result of `_state`, on the device that scoring uses.
+        return saving.from_state(cls, tensors, fields)
 
-        Returns None if another class wrote the state.
-        """
-        if fields.get("class") != cls.__name__:
-            return None
-        self, device = cls.__new__(cls), pick_device()
-        readers: dict[str, Callable[[str, str], Any]] = {
-            "tensor": lambda name, _: tensors[name].to(device),
-            "array": lambda name, _: tensors[name].numpy(),
-            "literal": lambda _, text: ast.literal_eval(text),
-        }
-        attributes = fields["attributes"].items()
-        values = {name: readers[kind](name, text) for name, (kind, text) in attributes if kind != "module"}
-        vars(self).update(values, header=Description.model_validate(fields).header)
-        self.build()
-        vars(self).update(values)
-        for name in (name for name, (kind, _) in attributes if kind == "module"):
-            state = {
-                key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")
-            }
-            getattr(self, name).to(device).eval().load_state_dict(state)
-        return self
+
+def _named_files(correction: Correction) -> list[Path]:
+    """Return the files that the settings of a user's correction name."""
+    kind = type(correction)
+    named = () if is_built_in(kind) else named_paths(correction.settings, UserCode.of(kind).file)
+    return [path for path in named if path.is_file()]
+
+
+def _declared_paths(correction: Correction) -> Iterator[Path]:
+    names = correction.depends_on
+    for name in [names] if isinstance(names, str | Path) else names:
+        if not (found := list(named_paths(name, UserCode.of(type(correction)).file))):
+            raise UserError(f"{correction.method} depends on {name}, which does not exist; check the path")
+        yield from found
+
+
+def _code_of(kind: type) -> AbstractContextManager[None]:
+    return nullcontext() if is_built_in(kind) else UserCode.of(kind).running()
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch, numpy and `random` inside a `with` block, and restore their state afterwards."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
         np.random.seed(seed % 2**32)
         random.seed(seed)
@@ -472,14 +471,3 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         finally:
             np.random.set_state(numpy_state)
             random.setstate(python_state)
-
-
-def _literal(value: Any, name: str) -> str:
-    value = set(value) if isinstance(value, frozenset) else value
-    with suppress(ValueError, SyntaxError):
-        if ast.literal_eval(repr(value)) == value:
-            return repr(value)
-    raise UserError(
-        f"{name} cannot be saved, because sbg cannot write such a value to a file; "
-        "keep only modules, tensors, arrays and plain Python values in the correction's attributes"
-    )

@@ -43,7 +43,6 @@ class Uncorrected(Correction):
     """The model's probabilities, unchanged."""
 
     method = "none"
-    is_scored_on_request = False
     upper_bounds = torch.ones(())
 
     def score(self, pairs: Pairs) -> Tensor:
@@ -54,7 +53,6 @@ class Reweight(Correction):
     """The model's probabilities times `balancing_weights`."""
 
     method = "reweight"
-    is_scored_on_request = False
     strength: float
     curve_strengths = (0, 0.25, 0.5, 1, 2, 4, 8)
     tuning_strengths = (0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 1, 1.4, 2, 3)
@@ -83,7 +81,6 @@ class Dlfe(Correction):
     """
 
     method = "dlfe"
-    is_scored_on_request = False
     strength: float
     curve_strengths = (0, 0.25, 0.5, 0.75, 1)
     tuning_strengths = (*(tenths / 10 for tenths in range(-2, 11)), 1.25)
@@ -124,7 +121,12 @@ class Dlfe(Correction):
                     f"{path}: {name!r} has c = {value!r}, which is not a valid label frequency; "
                     "give a number above 0 and at most 1"
                 )
-        return cls(header, values)
+        # The values are not passed to `__init__`, because they are an input of the row and not a setting.
+        dlfe = cls(header)
+        dlfe.frequencies, dlfe.is_fitted = torch.tensor(values, dtype=torch.float64), True
+        dlfe.depends_on = [str(Path(path).resolve())]
+        dlfe.remarks.append(f"the label frequencies c are those of {Path(path).name}.")
+        return dlfe
 
     def fit(self, train: Split, val: Split | None) -> None:
         """Use the running estimate of `c` if the cache has it, or else compute the static estimate on train.
@@ -193,7 +195,6 @@ class LogitAdjust(Correction):
     """
 
     method = "logit-adjust"
-    is_scored_on_request = False
     strength: float
     curve_strengths = (0, 0.2, 0.4, 0.6, 0.8, 1, 1.25)
     published_strength = 1.0
@@ -210,6 +211,10 @@ class LogitAdjust(Correction):
         if counts is not None:
             self.counts, self.is_fitted = torch.as_tensor(counts), True
 
+    @property
+    def tau(self) -> float:
+        return self.strength
+
     def fit(self, train: Split, val: Split | None) -> None:
         """Choose the τ and background with the best headline on `val`. In a tie, the τ nearest to 0 wins."""
         self.counts = train.counts
@@ -219,7 +224,6 @@ class LogitAdjust(Correction):
 
         best = cast(LogitAdjust, best_on_val(val, _TAUS, candidates, preferred=0))
         self.strength, self.background = best.strength, best.background
-        self.settings["background"] = self.background
         offset = (
             "is adjusted like a predicate of average frequency"
             if self.background == "uniform"

@@ -25,8 +25,11 @@ def check_name(correction: Correction) -> None:
         raise UserError(
             f"{kind.__name__}.method is {method!r}, which is not a name; set it to a non-empty string"
         )
-    name = "".join(filter(str.isprintable, method)).partition("@")[0].strip().casefold()
-    if name in _BUILT_IN_CLASSES and _BUILT_IN_CLASSES[name] != f"{kind.__module__}.{kind.__qualname__}":
+    name = "".join(filter(str.isprintable, method)).strip().casefold()
+    others = (
+        taken for taken, path in _BUILT_IN_CLASSES.items() if path != f"{kind.__module__}.{kind.__qualname__}"
+    )
+    if any(f"{name}@".startswith(f"{taken}@") for taken in others):
         raise UserError(
             f"a correction is called {method!r}, like a built-in method; give the correction its own name"
         )

@@ -1,10 +1,6 @@
-"""Tables of text for people to read, and the tables of one evaluation. The report shows them as HTML."""
+"""The tables of one evaluation as text, for the terminal and for the report."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 from rich import box
@@ -12,200 +8,98 @@ from rich.table import Table
 from rich.text import Text
 
 from sbg.console import say, stdout
-from sbg.evaluate.results import Method, Results
+from sbg.evaluate.notes import limiting_notes
+from sbg.evaluate.results import Results
 from sbg.evaluate.text import one_line
+from sbg.evaluate.values import APPROXIMATE, Column, Method, as_text, cells_of, value_frame
+from sbg.evaluate.verdict import verdict
 from sbg.metrics.scores import Key
 
-APPROXIMATE = "~"
-TASK_TITLES = {"predcls": "PredCls", "sgcls": "SGCls", "sgdet": "SGDet"}
 
+class Grids:
+    """Some `methods` of `results` in several tables. `escape` and `bold` are the arguments of `as_text`."""
 
-@dataclass(frozen=True)
-class Emphasised:
-    """A cell that is partly bold in the report. Each of its `pieces` is a text and whether it is bold."""
+    def __init__(
+        self,
+        results: Results,
+        methods: Sequence[Method],
+        escape: Callable[[str], str] = one_line,
+        bold: str = "{}",
+    ) -> None:
+        self.results, self.methods, self.escape, self.bold = results, methods, escape, bold
 
-    pieces: Sequence[tuple[str, bool]]
-
-    def __str__(self) -> str:
-        return "".join(text for text, _ in self.pieces)
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A table whose cells are text.
-
-    Attributes:
-        labels: the headings of the first columns, which name a row.
-        columns: the headings of the other columns, in groups. Each key is the title of a group.
-        blocks: the rows, in blocks that horizontal rules separate.
-    """
-
-    labels: Sequence[str]
-    columns: dict[str, list[str]]
-    blocks: Sequence[Sequence[Sequence[str | Emphasised]]]
-
-    @property
-    def headings(self) -> list[str]:
-        named = [f"{title} {name}".strip() for title, names in self.columns.items() for name in names]
-        return [*self.labels, *named]
-
-    def panels(self, width: int) -> list["Grid"]:
-        """Cut the table into panels of at most `width` value columns. A panel leaves out its empty rows."""
-        labels, headings = len(self.labels), self.headings
-        return [
-            replace(
-                self,
-                columns={"": headings[start : start + width]},
-                blocks=[
-                    [[*row[:labels], *cells] for row in block if any(cells := row[start : start + width])]
-                    for block in self.blocks
-                ],
-            )
-            for start in range(labels, len(headings), width)
-        ]
-
-    def terminal(self) -> Table:
-        """Return the table in the form that rich prints."""
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for index, heading in enumerate(self.headings):
-            table.add_column(Text(heading), justify="left" if index < len(self.labels) else "right")
-        for block in self.blocks:
-            for row in block:
-                table.add_row(*(Text(one_line(str(cell))) for cell in row))
+    def summary(self) -> pd.DataFrame:
+        """Return the main metrics of each method, and its gain over the uncorrected model."""
+        results = self.results
+        table = self._text(value_frame(self.methods, results.summary_keys), results.summary_keys, rivals=[])
+        table[f"{results.family.columns[2]} gain [95%]"] = self._differences_from(self.methods[0], "{}")
         return table
 
+    def intervals(self, keys: Sequence[Key]) -> pd.DataFrame:
+        """Return the metrics `keys` of each method, with their intervals."""
+        return self._text(value_frame(self.methods, keys, self.results.resampling), keys)
 
-def _best_in_bold(results: Results, method: Method, keys: Sequence[Key]) -> Emphasised:
-    """Return a cell such as `65.4 / 67.2`. A value is bold if it is the best after rounding."""
-    pieces = []
-    for key in keys:
-        values = [value for other in results.methods.values() if not math.isnan(value := other.mean(key))]
-        number, mark = f"{method.mean(key):.1f}", "" if method.is_exact(key) else APPROXIMATE
-        is_best = len(values) > 1 and number == f"{max(values):.1f}"
-        pieces += [(" / ", False), ("-" if math.isnan(method.mean(key)) else mark + number, is_best)]
-    return Emphasised(pieces[1:])
+    def groups(self) -> pd.DataFrame:
+        return self.intervals([key for key in self.results.group_keys if key[1] == self.results.family.focus])
 
+    def differences(self) -> pd.DataFrame:
+        """Return each method's headline minus that of the uncorrected model, and of the best baseline."""
+        table = pd.DataFrame({"method": [self.escape(method.name) for method in self.methods]})
+        for baseline in (self.methods[0], self.results.best_baseline):
+            table[f"minus {self.escape(baseline.name)}"] = self._differences_from(baseline, self.bold)
+        return table
 
-def _label(method: Method) -> str:
-    return method.name if len(method.seeds) == 1 else f"{method.name} ({len(method.seeds)} seeds)"
-
-
-def _gain(results: Results, method: Method, baseline: Method) -> Emphasised:
-    """Return the difference in the headline, with its interval. It is bold if the interval excludes 0."""
-    keys = results.family.headline
-    mark = "" if method.is_exact(*keys) and baseline.is_exact(*keys) else APPROXIMATE
-    interval = results.headline_resampling.difference(method.seeds, baseline.seeds, keys)
-    difference = (f"{mark}{interval.value:+z.1f}", interval.low > 0 or interval.high < 0)
-    return Emphasised([difference, (f" [{interval.low:+z.1f}, {interval.high:+z.1f}]", False)])
-
-
-def summary_grid(results: Results) -> Grid:
-    """Return a table with a row for each method, and the method's gain over the first row."""
-    family = results.family
-    first, *_ = methods = list(results.methods.values())
-    runs = {name: list(keys) for name, keys in groupby(results.summary_keys, key=lambda key: key[0])}
-    headings = [f"{name}@{'/'.join(str(k) for _, k in keys)}" for name, keys in runs.items()]
-    rows: list[list[str | Emphasised]] = [
-        [
-            _label(method),
-            *(_best_in_bold(results, method, keys) for keys in runs.values()),
-            "" if method is first else str(_gain(results, method, first)),
-        ]
-        for method in methods
-    ]
-    return Grid(["method"], {"": [*headings, f"{family.columns[2]} gain [95%]"]}, [rows])
-
-
-def _with_interval(results: Results, method: Method, key: Key) -> str:
-    interval = results.resampling.interval(method.seeds, [key])
-    mark = "" if method.is_exact(key) else APPROXIMATE
-    return "-" if math.isnan(interval.value) else mark + "{:.1f} [{:.1f}, {:.1f}]".format(*interval)
-
-
-def interval_grid(results: Results) -> Grid:
-    """Return a table of intervals, with a row for each metric and K, and a column for each method."""
-    methods = results.methods.values()
-    blocks = [
-        [
-            [f"{name}@{k}", *(_with_interval(results, method, (name, k)) for method in methods)]
-            for name, k in keys
-        ]
-        for _, keys in groupby([*results.keys, *results.group_keys], key=lambda key: key[0])
-    ]
-    return Grid(["metric"], {"": list(results.methods)}, blocks)
-
-
-def _grid_of(results: Results, keys: Sequence[Key]) -> Grid:
-    rows = [
-        [_label(method), *(_with_interval(results, method, key) for key in keys)]
-        for method in results.methods.values()
-    ]
-    return Grid(["method"], {"": [f"{name}@{k}" for name, k in keys]}, [rows])
-
-
-def group_grid(results: Results) -> Grid:
-    """Return a table with a row for each method, and a column for each group of predicates."""
-    return _grid_of(results, [(name, k) for name, k in results.group_keys if k == results.family.focus])
-
-
-def open_images_grid(results: Results) -> Grid:
-    """Return a table with a row for each method, and a column for each metric of Open Images."""
-    return _grid_of(results, results.open_images_keys)
-
-
-def confusion_grids(results: Results, limit: int = 10) -> dict[str, dict[str, Grid]]:
-    """Return two tables for each correction, with the commonest confusions `before` and `after` it.
-
-    If the results have no correction, there is only the table `before` of the uncorrected model.
-    """
-
-    def grid(frame: pd.DataFrame, side: str) -> Grid:
-        commonest = frame[frame[f"count_{side}"] > 0].nlargest(limit, f"count_{side}")
-        numbers = commonest[["true_count", "count_before", "count_after"]].to_numpy()
-        rows = [
-            [true, predicted, *(f"{count:,.1f}".removesuffix(".0") for count in counts)]
-            for true, predicted, counts in zip(
-                commonest["true_predicate"], commonest["predicted_predicate"], numbers, strict=True
+    def _differences_from(self, baseline: Method, bold: str) -> list[str]:
+        """Return each method's difference in the headline, with its interval. A significant one is bold."""
+        keys, texts = self.results.family.headline, []
+        for method in self.methods:
+            interval = self.results.headline_resampling.difference(method.seeds, baseline.seeds, keys)
+            mark = "" if method.is_exact(*keys) and baseline.is_exact(*keys) else APPROXIMATE
+            value = (bold if interval.is_significant else "{}").format(f"{mark}{interval.value:+z.1f}")
+            texts.append(
+                "" if method is baseline else f"{value} [{interval.low:+z.1f}, {interval.high:+z.1f}]"
             )
-        ]
-        return Grid(["true", "predicted"], {"": ["relations", "before", "after"]}, [rows])
+        return texts
 
-    frames = {str(name): frame for name, frame in results.confusions(limit).groupby("method", sort=False)}
-    if len(frames) == len(results.methods) == 1:
-        return {name: {"before": grid(frame, "before")} for name, frame in frames.items()}
-    frames.pop(results.scores[0].method, None)
-    return {name: {side: grid(frame, side) for side in ("before", "after")} for name, frame in frames.items()}
-
-
-def difference_grid(results: Results) -> Grid:
-    """Return a table of each method's headline minus the headline of each earlier method."""
-    methods = list(results.methods.values())
-    rows: list[list[str | Emphasised]] = [
-        [
-            method.name,
-            *(_gain(results, method, other) for other in methods[:index]),
-            *[""] * (len(methods) - 1 - index),
-        ]
-        for index, method in enumerate(methods)
-    ]
-    return Grid([""], {"": [method.name for method in methods[:-1]]}, [rows[1:]])
+    def _text(
+        self, frame: pd.DataFrame, keys: Sequence[Key], rivals: list[str] | None = None
+    ) -> pd.DataFrame:
+        seeds = frame["seeds"].map(lambda count: f" ({count} seeds)" if count > 1 else "")
+        frame = frame.drop(columns="seed_std").assign(task="", method=frame["method"] + seeds)
+        cells = cells_of(frame, ["method"], [Column("", *key) for key in keys], rivals=rivals)
+        return as_text(cells, self.escape, self.bold)
 
 
-def show(grid: Grid, notes: Sequence[str]) -> None:
+def show(text: pd.DataFrame, notes: Sequence[str]) -> None:
     """Print a table and its notes. The table keeps its full width, so that no number is cut."""
-    table = grid.terminal()
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in text.columns:
+        is_label = heading.lower() in ("model", "test set", "method")
+        table.add_column(Text(heading), justify="left" if is_label else "right")
+    for row in text.to_numpy():
+        table.add_row(*map(Text, row))
     table.width = stdout.measure(table, options=stdout.options.update_width(10_000)).maximum
     stdout.print(table, crop=False)
     for line in notes:
         say(line)
 
 
-def show_results(results: Results, out: Path, with_groups: bool = False) -> None:
-    """Print the results of `sbg eval`, and the folder that they were written to."""
+def show_results(results: Results, place: str, with_groups: bool = False) -> None:
+    """Print the results of `sbg eval`, then the sentence `place` on where they are, and last the verdict.
+
+    A baseline has several rows. Only the best of them is printed, because a method has to beat that row.
+    """
+    best_rows: dict[object, Method] = {}
+    for method in results.methods.values():
+        name = method.records[0].key.request if method.is_baseline else method.name
+        if name not in best_rows or method.headline > best_rows[name].headline:
+            best_rows[name] = method
+    grids = Grids(results, list(best_rows.values()))
     say(results.title)
-    show(summary_grid(results), [*results.warnings, *results.notes])
+    show(grids.summary(), limiting_notes(results, grids.methods))
     if results.open_images_keys:
-        show(open_images_grid(results), [])
+        show(grids.intervals(results.open_images_keys), [])
     if with_groups:
-        show(group_grid(results), [results.group_rule])
-    say(f"The results are in {out}")
+        show(grids.groups(), [results.group_rule])
+    for line in filter(None, (place, verdict(results))):
+        say(line)

@@ -3,17 +3,19 @@
 import ast
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from enum import Enum
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, cast
 
+from sbg.cache_schema.weights import decode_generator
 from sbg.corrections import Correction, Inf
 from sbg.corrections.base import seeded
+from sbg.corrections.declared import class_attributes, describe, given_arguments
+from sbg.corrections.user_code import UserCode, digest_file
 from sbg.devices import pick_device
-from sbg.errors import UserError
+from sbg.errors import CacheError, UserError
 from sbg.evaluate.text import listed
-from sbg.user_code import UserCode
 
 _KINDS_OF_SETTING = {
     "true or false": (bool,),
@@ -24,7 +26,11 @@ _KINDS_OF_SETTING = {
 
 
 def load_method(
-    address: str, seeds: Sequence[int] = (), name: str | None = None, settings: Mapping[str, str] = {}
+    address: str,
+    seeds: Sequence[int] = (),
+    name: str | None = None,
+    settings: Mapping[str, str] = {},
+    fit: Path | None = None,
 ) -> list[Correction]:
     """Load the class at the address `FILE.py:CLASS`, and return an instance for each seed.
 
@@ -33,30 +39,52 @@ def load_method(
     Args:
         seeds: without any, there is one instance, with the seed of its class or else with seed 0.
         name: the name of the row in tables. The default is the class's `method`, followed by any `settings`.
-        settings: the values of `--set`, as text. Each key is a plain attribute of the class, or an argument
-            of its `__init__`.
+        settings: the values of `--set`, as text. Each key is an attribute of the class, or an argument of its
+            `__init__`.
+        fit: a file that `Correction.save` wrote. The one instance is then loaded from that file.
     """
     if address == Inf.method:
         if settings or name:
             raise UserError(f"{address} has no settings and cannot be renamed; leave out --set and --name")
-        return [Inf()]
+        return [Inf.load(fit) if fit else Inf()]
     kind = _load_class(address)
+    defaults = _defaults(kind)
+    values = {key: _parsed(address, key, text, defaults) for key, text in sorted(settings.items())}
+    requests = [values | {"seed": seed} for seed in sorted(set(seeds))] or [values]
+    if fit:
+        return [_load_fit(kind, fit, requests[0], name)]
     with UserCode.of(kind).running():
-        defaults = _defaults(kind) if settings else {}
-        values = {key: _parsed(address, key, text, defaults) for key, text in sorted(settings.items())}
-        requests = [values | {"seed": seed} for seed in sorted(set(seeds))] or [values]
         corrections = [_instantiate(kind, request) for request in requests]
-    listing = ", ".join(f"{key}={value}" for key, value in values.items())
+    listing = ", ".join(f"{key}={describe(value)}" for key, value in values.items())
     for correction in corrections:
         correction.seed = correction.seed or 0
-        correction.requested_settings = correction.requested_settings | values
         correction.method = name or (f"{correction.method} ({listing})" if values else correction.method)
-        if values and not name and "@" in listing:
-            raise UserError(
-                f"the row would be called {correction.method!r}, but @ in a name marks a strength; "
-                "choose another name with --name"
-            )
     return corrections
+
+
+def require_replaceable_fit(path: Path) -> None:
+    """Refuse to let `--save-fit` replace a file that is not the saved fit of a `--method`."""
+    with suppress(CacheError):
+        if not path.exists() or "class" in decode_generator(path.read_bytes(), str(path))[1]:
+            return
+    raise UserError(f"{path} exists and is not a saved fit; give --save-fit another file")
+
+
+def _load_fit(kind: type[Correction], path: Path, wanted: Mapping[str, Any], name: str | None) -> Correction:
+    """Load a saved fit, and refuse it if it lacks the `wanted` seed or settings."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file; give --load-fit a file that --save-fit wrote")
+    correction = kind.load(path)
+    correction.seed, correction.method = correction.seed or 0, name or correction.method
+    saved = correction.requested_settings() | {"seed": correction.seed}
+    for key, value in wanted.items():
+        if saved.get(key) != (None if value is None else describe(value)):
+            raise UserError(
+                f"{path} was fitted with {key}={saved.get(key)}, and not with {key}={describe(value)}; "
+                "a saved fit keeps its seed and its settings, so leave out --seed and --set"
+            )
+    correction.input_digests[path.resolve()] = digest_file(path)
+    return correction
 
 
 def _load_class(address: str) -> type[Correction]:
@@ -67,7 +95,7 @@ def _load_class(address: str) -> type[Correction]:
             "give a file and a class, as in mine.py:Mine. "
             f"The only built-in method that needs --method is {listed([Inf.method])}"
         )
-    module = UserCode.run_script(Path(file).expanduser())
+    module = UserCode.load_script(Path(file).expanduser())
     if not isinstance(kind := vars(module).get(name), type):
         classes = (value for value in vars(module).values() if isinstance(value, type))
         found = [kind.__name__ for kind in classes if kind.__module__ == module.__name__]
@@ -79,26 +107,16 @@ def _load_class(address: str) -> type[Correction]:
 
 def _arguments(kind: type[Correction]) -> dict[str, Any]:
     """Return the named arguments of the class's `__init__`, each with its default or None."""
-    return {
-        name: None if argument.default is argument.empty else argument.default
-        for name, argument in list(inspect.signature(kind.__init__).parameters.items())[1:]
-        if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
-    }
+    arguments = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    named = (each.name for each in arguments if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return dict.fromkeys(named) | given_arguments(kind, (), {})
 
 
 def _defaults(kind: type[Correction]) -> dict[str, Any]:
     """Return the settings that `--set` may change, with their defaults."""
-    example: object = kind
-    with suppress(UserError):  # An argument of `__init__` may have no default.
-        example = _instantiate(kind, {})
-    attributes = dict(inspect.getmembers_static(example))
-    fixed = {"method", *dir(Correction)} - ({"strength"} if attributes["strength"] is not None else set())
-    return {
-        name: value
-        for name, value in (attributes | _arguments(kind)).items()
-        if name not in fixed and not name.startswith("_")
-        if value is None or isinstance(value, str | int | float | tuple | list | dict)
-    }
+    strength = {} if kind.strength is None else {"strength": kind.strength}
+    defaults = class_attributes(kind, Correction) | strength | _arguments(kind)
+    return {name: value for name, value in defaults.items() if name not in ("seed", "method")}
 
 
 def _parsed(address: str, key: str, text: str, defaults: Mapping[str, Any]) -> Any:
@@ -109,6 +127,16 @@ def _parsed(address: str, key: str, text: str, defaults: Mapping[str, Any]) -> A
             f"it has {listed(sorted(defaults)) if defaults else 'no settings'}"
         )
     default = defaults[key]
+    if isinstance(default, Path):
+        return Path(text)
+    if isinstance(default, Enum) and text in type(default).__members__:
+        return type(default)[text]
+    is_plain = isinstance(default, bool | int | float | str | list | tuple | dict | None)
+    if not is_plain or isinstance(default, Enum):
+        raise UserError(
+            f"--set {key}={text}: the default of {key} in {address} is of type {type(default).__name__}, "
+            "and this text gives no such value; change the setting in a subclass"
+        )
     value: Any = text
     if not isinstance(default, str):
         with suppress(ValueError, SyntaxError, TypeError):
@@ -126,21 +154,16 @@ def _instantiate(kind: type[Correction], values: Mapping[str, Any]) -> Correctio
     arguments = {key: value for key, value in values.items() if key in _arguments(kind)}
     attributes = {key: value for key, value in values.items() if key not in arguments or key == "seed"}
     try:
-        inspect.signature(kind).bind(**arguments)
+        inspect.signature(kind.__init__).bind(None, **arguments)
     except TypeError as error:
         raise UserError(
             f"{kind.__name__} cannot be created, because its `__init__` is {error}; "
             "give the argument a default, or a value with --set"
         ) from None
-    with ExitStack() as stack, seeded(values.get("seed", kind.seed) or 0, pick_device()):
-        # `__init__` may assign a default and derive other values from it. Those must use the given value.
-        for key, value in attributes.items():
-            stack.enter_context(patch.object(kind, key, _constant(value), create=True))
-        correction = kind(**arguments)
+    correction = cast(Any, kind).__new__(kind, **arguments)
+    # The attributes are set first, so that `__init__` derives its other values from them.
+    vars(correction).update(attributes)
+    with seeded(values.get("seed", kind.seed) or 0, pick_device()):
+        correction.__init__(**arguments)
     vars(correction).update(attributes)
     return correction
-
-
-def _constant(value: Any) -> property:
-    """Return a property that always gives `value` and ignores assignments."""
-    return property(lambda _: value, lambda _, assigned: None)

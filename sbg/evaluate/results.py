@@ -1,12 +1,12 @@
 """The results of one evaluation: its scores, the tables made from them, and saving and loading them."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,15 @@ from sbg.cache_schema import Lineage
 from sbg.errors import UserError
 from sbg.evaluate.confusions import commonest_confusions, count_confusions
 from sbg.evaluate.groups import describe_groups, thirds
+from sbg.evaluate.records import Record, labels_of
 from sbg.evaluate.relation_ranks import relation_ranks
 from sbg.evaluate.tallies_file import TALLIES_FILE, read_tallies, write_tallies
 from sbg.evaluate.text import one_line
+from sbg.evaluate.values import INTERVAL, Method, value_frame
 from sbg.metrics.intervals import Resampling
 from sbg.metrics.open_images import OPEN_IMAGES_KS
 from sbg.metrics.scores import GROUPED, METRICS, RECALLS, Family, Key, Scores, metric_named
+from sbg.metrics.scoring import with_exact_k
 from sbg.metrics.tallies import LIST_RANKINGS, GroundTruth, PredicateGroups
 
 RUN_FILE = "run.json"
@@ -28,28 +31,16 @@ TABLE_FILES = ("metrics.csv", "summary.csv", "per_predicate.csv", "differences.c
 FURTHER_FILES = ("means.csv", "groups.csv", "confusions.csv")
 """Results are complete without these files: older releases wrote none, and not every cache has groups."""
 
-_INTERVAL = ["value", "ci_low", "ci_high"]
-_DIFFERENCES = ["model", "method", "baseline_model", "baseline", "task", "split", "metric", "k", *_INTERVAL]
+_DIFFERENCES = ["model", "method", "baseline_model", "baseline", "task", "split", "metric", "k", *INTERVAL]
 _BY_PREDICATE = {"mR": "R", "ng-mR": "ng-R", "mAcc": "Acc", "triplet-mAcc": "triplet-Acc", "IMR": "IMR"}
 
-Curves = Mapping[str, Mapping[float, Scores]]
-"""By method and strength, the scores of the first seed of each method that has a strength."""
 
+def split_folder(results: Path, split: str) -> Path:
+    """Return the usual folder for the results on `split`.
 
-class Method(NamedTuple):
-    """A row of a results table: one method on one model, with the `Scores` of each of its `seeds`."""
-
-    model: str
-    name: str
-    seeds: list[Scores]
-
-    def mean(self, key: Key) -> float:
-        """Return the mean of a metric over the seeds, or NaN if a seed lacks the metric."""
-        return float(np.mean([scores.get(key) for scores in self.seeds]))
-
-    def is_exact(self, *keys: Key) -> bool:
-        """Return whether no dropped pair could change these metrics for any seed."""
-        return all(scores.is_exact(*key) for scores in self.seeds for key in keys)
+    Every split but test has a subfolder, so that scoring it does not replace the results on test.
+    """
+    return results if split == "test" else results / split
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,21 +57,25 @@ class Results:
         ground_truth_digest: the digest of the split's annotations, from `Manifest.ground_truth`.
         predicates: the names of the P predicates, without the background.
         train_counts: the number of training relations of each predicate, or None if the cache has no counts.
-        notes: the notes that stand under the table.
-        scores: the `Scores` of each method and seed, in the order of the table. The uncorrected model comes
-            first.
+        ground_truth: the annotated relations of the split.
+        records: the record of each method and seed, in the order of the table.
+        notes: all notes on the table.
+        scores: the `Scores` of each method and seed, in the same order. The uncorrected model comes first.
         test_set: a digest of the scored images and their annotations that does not depend on their order. It
             is None in results of format version 1.
-        lineage: the settings of every row, and the digests of the cache that was scored. It is None in
-            results of format version 1.
+        lineage: the settings and the digests of the cache that was scored. It is None in results of
+            format version 1.
         warnings: the reasons why the values may be wrong. Every table shows them, in every format.
         caveats: those of the notes on the whole table that limit a comparison. `sbg table` repeats them.
         classes: the names of the object classes, without the background. It is empty in the results of older
             releases.
         dataset: the name of the data set, or None if it is unknown.
         further_ks: the values of K that were asked for beside the usual ones.
-        curves: the points of the trade-off figure, by method and strength. It is empty if no report was
-            written.
+        curves: the points of the trade-off figure, by method and strength. They are scored for the report.
+        left_out: the records of rows that are out of date. They are kept, but no table shows them.
+        omissions: a note on each row that is left out.
+        cache: the path from the folder of the results to the cache that was scored, if it is a local folder.
+        folder_name: the name of the folder that the results were written to.
     """
 
     model: str
@@ -89,8 +84,9 @@ class Results:
     ground_truth_digest: str
     predicates: Sequence[str]
     train_counts: Sequence[int] | None
-    notes: Sequence[str]
-    scores: Sequence[Scores]
+    ground_truth: GroundTruth
+    records: Sequence[Record]
+    notes: Sequence[str] = ()
     test_set: str | None = None
     lineage: Lineage | None = None
     warnings: Sequence[str] = ()
@@ -98,7 +94,10 @@ class Results:
     classes: Sequence[str] = ()
     dataset: str | None = None
     further_ks: Sequence[int] = ()
-    curves: Curves = field(default_factory=dict)
+    left_out: Sequence[Record] = ()
+    omissions: Sequence[str] = ()
+    cache: str | None = None
+    folder_name: str | None = None
 
     def __repr__(self) -> str:
         return "\n".join([self.title, self._shown().to_string(float_format="{:.1f}".format), *self.warnings])
@@ -116,9 +115,18 @@ class Results:
             f"{one_line(self.model)}, {self.task}, {self.split}: {len(self.ground_truth.image_ids):,} images"
         )
 
+    @cached_property
+    def scores(self) -> list[Scores]:
+        shared: dict[str, Any] = {"ground_truth": self.ground_truth}
+        if self.records[0].scores.open_images is None:
+            shared["open_images"] = None  # An earlier run may have scored its rows with these metrics.
+        labelled = zip(self.records, labels_of([record.key for record in self.records]), strict=True)
+        return with_exact_k([replace(record.scores, method=label, **shared) for record, label in labelled])
+
     @property
-    def ground_truth(self) -> GroundTruth:
-        return self.scores[0].ground_truth
+    def curves(self) -> dict[str, Mapping[float, Scores]]:
+        labelled = reversed(list(zip(self.scores, self.records, strict=True)))
+        return {scores.method: record.curve for scores, record in labelled if record.curve}
 
     @property
     def family(self) -> Family:
@@ -171,14 +179,8 @@ class Results:
 
     def with_groups(self, groups: PredicateGroups | None = None) -> Self:
         """Return a copy with these groups of predicates, or by default with head, body and tail."""
-        ground_truth = replace(self.ground_truth, predicate_groups=groups or thirds(self.train_counts))
-        return replace(self, scores=[replace(scores, ground_truth=ground_truth) for scores in self.scores])
-
-    def record_of(self, scores: Scores) -> dict[str, Any]:
-        """Return the entry of run.json for one seed of a row. It is empty in results of format version 1."""
-        records = self.lineage.settings.get("rows", ()) if self.lineage else ()
-        identity = (scores.method, scores.seed)
-        return next((record for record in records if (record["method"], record["seed"]) == identity), {})
+        groups = groups or thirds(self.train_counts)
+        return replace(self, ground_truth=replace(self.ground_truth, predicate_groups=groups))
 
     @property
     def dropped_pairs(self) -> bool:
@@ -192,10 +194,17 @@ class Results:
         Each is a `Method`, whose `seeds` are the `Scores` of its seeds. For example,
         `results.methods["reweight"].mean(("mR", 50))` is the mean mR@50 of that row.
         """
-        methods = {scores.method: Method(self.model, scores.method, []) for scores in self.scores}
-        for scores in self.scores:
+        methods = {scores.method: Method(self.model, scores.method, [], []) for scores in self.scores}
+        for scores, record in zip(self.scores, self.records, strict=True):
             methods[scores.method].seeds.append(scores)
+            methods[scores.method].records.append(record)
         return methods
+
+    @property
+    def best_baseline(self) -> Method:
+        """The baseline with the best headline, which may be the uncorrected model."""
+        baselines = (method for method in self.methods.values() if method.is_baseline)
+        return max(baselines, key=lambda method: method.headline)
 
     @cached_property
     def resampling(self) -> Resampling:
@@ -214,15 +223,10 @@ class Results:
                 `seed`, `task`, `split`, `metric`, `k`, `value`, and the 95% interval `ci_low` and `ci_high`.
                 If pairs were dropped, there is also a column `approximate`.
         """
-        frame = pd.DataFrame(
-            self._identity(scores)
-            | {"metric": name, "k": k}
-            | dict(zip(_INTERVAL, self.resampling.interval([scores], [(name, k)]), strict=True))
-            | self._mark(scores.is_exact(name, k))
-            for scores in self.scores
-            for name, k in self.keys
-        )
-        return frame.astype({"seed": "Int64"})
+        seeds = [Method(self.model, scores.method, [scores], []) for scores in self.scores]
+        frame = self._values(seeds, self.keys).drop(columns=["seed_std", "seed_min", "seed_max"])
+        frame["seeds"] = pd.array([scores.seed for scores in self.scores], "Int64").repeat(len(self.keys))
+        return frame.rename(columns={"seeds": "seed"})
 
     def summary(self) -> pd.DataFrame:
         """Return the table of summary.csv, with the main metrics of each method as a mean over its seeds.
@@ -234,20 +238,18 @@ class Results:
                 computed. If pairs were dropped, there is also a column `approximate`.
         """
         keys = [*self.summary_keys, *self.open_images_keys]
+        frame = value_frame(self.methods.values(), keys)
+        values = frame["value"].to_numpy().reshape(-1, len(keys))
         return pd.DataFrame(
             self._method_identity(method)
-            | {f"{name}@{k}": method.mean((name, k)) for name, k in keys}
+            | {f"{name}@{k}": value for (name, k), value in zip(keys, row, strict=True)}
             | self._mark(method.is_exact(*keys))
-            for method in self.methods.values()
+            for method, row in zip(self.methods.values(), values, strict=True)
         )
 
     def means(self) -> pd.DataFrame:
         """Return the table of means.csv, with each metric's mean over seeds, its interval and its spread."""
-        return pd.DataFrame(
-            self._method_identity(method) | {"metric": name, "k": k} | self._statistics(method, (name, k))
-            for method in self.methods.values()
-            for name, k in self.keys
-        )
+        return self._values(self.methods.values(), self.keys)
 
     def groups(self) -> pd.DataFrame:
         """Return the table of groups.csv, with the mR of each group of predicates.
@@ -260,16 +262,18 @@ class Results:
                 `value` is the mean over the seeds, `ci_low` and `ci_high` are its 95% interval, and
                 `seed_std`, `seed_min` and `seed_max` are the spread over the seeds.
         """
+        if not self.group_keys:
+            return pd.DataFrame()
         name, counts = self.family.columns[1], self.ground_truth.predicate_counts()
-        return pd.DataFrame(
-            self._method_identity(method)
-            | {"group": group, "predicates": len(members), "count": counts[np.asarray(members) - 1].sum()}
-            | {"metric": name, "k": k}
-            | self._statistics(method, (f"{group}-{name}", k))
-            for method in self.methods.values()
+        frame = self._values(self.methods.values(), self.group_keys)
+        sizes = {
+            f"{group}-{name}": (group, len(members), counts[np.asarray(members) - 1].sum())
             for group, members in self.ground_truth.predicate_groups.items()
-            for _, k in self.with_further_ks([(name, k) for k in METRICS[name].ks])
-        )
+        }
+        lines = [sizes[metric] for metric in frame["metric"]]
+        described = pd.DataFrame(lines, columns=["group", "predicates", "count"])
+        values = frame.loc[:, "metric":].assign(metric=name)
+        return pd.concat([frame.loc[:, :"split"], described, values], axis=1)
 
     def confusions(self, limit: int = 20) -> pd.DataFrame:
         """Return the table of confusions.csv, with the predicates that are most often mistaken for others.
@@ -335,7 +339,8 @@ class Results:
     def differences(self) -> pd.DataFrame:
         """Return the table of differences.csv, with each method minus each earlier method."""
         compared = [*self.with_further_ks(compared_keys(self.family)), *self.open_images_keys]
-        return difference_table(list(self.methods.values()), self.task, self.split, self.resampling, compared)
+        pairs = [(method, baseline) for baseline, method in combinations(self.methods.values(), 2)]
+        return difference_table(pairs, self, self.resampling, compared)
 
     def ranks(self) -> pd.DataFrame:
         """Return the ranks of every annotated relation, from which you can compute your own metrics.
@@ -369,8 +374,8 @@ class Results:
         Raises:
             UserError: if tallies.npz is missing, is damaged, or comes from a newer sbg.
         """
-        fields, groups = read_tallies(Path(folder))
-        return cls(**fields).with_groups(groups)
+        results = cls(**read_tallies(Path(folder)))
+        return results.with_groups(results.ground_truth.predicate_groups)
 
     def _identity(self, scores: Scores) -> dict[str, Any]:
         names = {"model": self.model, "method": scores.method, "seed": scores.seed}
@@ -380,20 +385,14 @@ class Results:
         names = {"model": self.model, "method": method.name, "seeds": len(method.seeds)}
         return names | {"task": self.task, "split": self.split}
 
-    def _statistics(self, method: Method, key: Key) -> dict[str, Any]:
-        interval = dict(zip(_INTERVAL, self.resampling.interval(method.seeds, [key]), strict=True))
-        # The resampling has each seed's value, which saves another pass over the relations.
-        values = [self.resampling.interval([scores], [key]).value for scores in method.seeds]
-        return interval | seed_spread(values) | self._mark(method.is_exact(key))
+    def _values(self, methods: Iterable[Method], keys: Sequence[Key]) -> pd.DataFrame:
+        frame = value_frame(methods, keys, self.resampling)
+        frame.insert(3, "task", self.task)
+        frame.insert(4, "split", self.split)
+        return frame if self.dropped_pairs else frame.drop(columns="approximate")
 
     def _mark(self, is_exact: bool) -> dict[str, bool]:
         return {"approximate": not is_exact} if self.dropped_pairs else {}
-
-
-def seed_spread(values: Sequence[float]) -> dict[str, float]:
-    """Return the sample standard deviation (NaN for one seed), the minimum and the maximum."""
-    deviation = float(np.std(values, ddof=1)) if len(values) > 1 else np.nan
-    return {"seed_std": deviation, "seed_min": min(values), "seed_max": max(values)}
 
 
 def compared_keys(family: Family) -> list[Key]:
@@ -408,22 +407,22 @@ def compared_keys(family: Family) -> list[Key]:
 
 
 def difference_table(
-    methods: Sequence[Method], task: str, split: str, resampling: Resampling, compared: Sequence[Key]
+    pairs: Sequence[tuple[Method, Method]], results: Results, resampling: Resampling, compared: Sequence[Key]
 ) -> pd.DataFrame:
-    """Return each method minus each earlier method, in the `compared` metrics and in `headline`.
+    """Return the first method of each pair minus the second, in the `compared` metrics and in `headline`.
 
-    `headline` is the mean that methods are chosen by.
+    `headline` is the mean that methods are chosen by. `results` give the task and the split.
     """
-    family = methods[0].seeds[0].family
+    family = results.family
 
     def rows() -> Iterator[tuple[Any, ...]]:
         measures: list[tuple[Any, Sequence[Key]]] = [(key, [key]) for key in compared]
-        for baseline, method in combinations(methods, 2):
-            names = (method.model, method.name, baseline.model, baseline.name, task, split)
+        for method, baseline in pairs:
+            names = (method.model, method.name, baseline.model, baseline.name, results.task, results.split)
             for label, keys in [*measures, (("headline", None), family.headline)]:
                 is_exact = method.is_exact(*keys) and baseline.is_exact(*keys)
                 yield *names, *label, *resampling.difference(method.seeds, baseline.seeds, keys), not is_exact
 
     frame = pd.DataFrame(rows(), columns=[*_DIFFERENCES, "approximate"]).astype({"k": "Int64"})
-    dropped_pairs = any(method.seeds[0].exact_k is not None for method in methods)
+    dropped_pairs = results.dropped_pairs or frame["approximate"].any()
     return frame if dropped_pairs else frame[_DIFFERENCES]

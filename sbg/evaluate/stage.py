@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,43 +13,37 @@ from PIL import Image
 from sbg.cache_schema import Cache, Coverage, Header, Lineage, Part
 from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import FITTED_SPLITS
-from sbg.cache_schema.lineage import split_key
+from sbg.cache_schema.lineage import relative_path
 from sbg.cache_schema.part import Array
-from sbg.corrections import (
-    CannotFitError,
-    Correction,
-    fitting_splits,
-)
+from sbg.corrections import Correction
 from sbg.corrections.baselines import new_baselines
 from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.corrections.names import check_name
+from sbg.corrections.user_code import digest_file
 from sbg.devices import explain_out_of_memory, pick_device
 from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.groups import read_groups
-from sbg.evaluate.kept_rows import KeptRows, kept_rows, record_of, remarks_of
-from sbg.evaluate.notes import caveats_of, other_notes
+from sbg.evaluate.notes import with_all_notes
+from sbg.evaluate.records import Record
 from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, Results
 from sbg.evaluate.rows import (
-    at_strengths,
-    name_rows,
+    Row,
+    at_further_strengths,
+    new_rows,
     require_correction,
-    require_distinct,
-    strength_curves,
-    with_published_and_tuned,
+    require_working_strength,
+    score_rows,
 )
-from sbg.evaluate.saved_fits import fit_or_reuse
+from sbg.evaluate.stored_rows import Inputs, is_replaced, stored_results, with_stored_rows
 from sbg.evaluate.tables.join import tables_made_from
-from sbg.evaluate.tallies_file import TALLIES_FILE
-from sbg.evaluate.text import one_line, write_csv
+from sbg.evaluate.text import with_notes, write_csv
 from sbg.files import replacing_together
 from sbg.limits import MAX_K
-from sbg.loops import long_loop
 from sbg.metrics.open_images import is_open_images
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, score_rankings
 from sbg.metrics.tallies import DEFAULT_DEPTH
 from sbg.overlap.splits import require_unseen
-from sbg.watched_files import digest_file, recorded
 
 _LOCK_FILE = ".sbg-lock"
 _REPORT_FILES = ("report.html", "tradeoff.svg", "per_predicate.svg", "training.svg")
@@ -71,7 +64,7 @@ def evaluate(
     wmap: bool | None = None,
     model: str | None = None,
     dataset: str | None = None,
-    keep_methods: bool = False,
+    keep_methods: bool = True,
     refit: bool = False,
     find_image: Callable[[str], Image.Image | None] | None = None,
     lineage: Lineage | None = None,
@@ -86,8 +79,8 @@ def evaluate(
         cache: the cache, or its location.
         corrections: instances of `sbg.Correction`. Those that are not fitted yet are fitted here, in place.
         split: the split to score.
-        out: the folder for the tables, run.json, the figures and report.html. The files of an earlier run
-            there are replaced. With None, no results are written.
+        out: the folder for the tables, run.json, the figures and report.html. The rows that earlier runs have
+            scored there stay in the tables while they are current. With None, no results are written.
         strengths: further strengths to score. Each adds a row `<method>@<strength>` for every correction in
             `corrections` that has a strength.
         ks: further values of K to report beside the usual ones, such as 1,000.
@@ -100,10 +93,10 @@ def evaluate(
             cache has the predicates of Open Images.
         model: the name of the model in tables. The default is the name in the cache.
         dataset: the name of the data set in tables. The default is the name in the cache.
-        keep_methods: whether to keep the rows of your own corrections, and of Inf, that an earlier run wrote
-            to `out`. Rows that are out of date are never kept.
-        refit: whether to fit a correction that was loaded by `--method` again, even if the cache holds a
-            current fit of it.
+        keep_methods: whether to keep the rows that earlier runs wrote to `out`, with their `strengths` and
+            `dlfe_frequencies`. False deletes those rows.
+        refit: whether to fit and score the baselines, and to score the generators, even if `out` holds their
+            rows and their inputs are unchanged.
         find_image: a function that returns the picture for an image id of `split`, or None if it has no such
             picture. The report draws its examples on these pictures.
         lineage: what the caller knows about the settings and inputs, to be recorded with the results.
@@ -117,106 +110,56 @@ def evaluate(
             is out of date or returns invalid scores, or if `out` holds the results of another test split.
         CacheError: if the cache cannot be read, has no such split, or has splits that overlap.
     """
-    cache = cache if isinstance(cache, Cache) else Cache(cache)
-    header, manifest = cache.header, cache.manifest(split)
-    rankings = allowed_rankings(header, manifest.coverage)
-    folder, given = None if out is None else Path(out), list(map(require_correction, corrections))
-    if wmap and "ng" not in rankings:
-        raise UserError(
-            f"{cache.location}: wmAP cannot be computed on split {split!r}, "
-            f"because the split holds only {manifest.coverage} pairs, "
-            "which were chosen with the ground truth; leave out --wmap, or score a split that holds all pairs"
-        )
-    wmap = is_open_images(header.predicates) if wmap is None else wmap
-    _check_request(cache, split, given, ks)
-    warnings = _check_lineage(cache, split, given)
-    if folder is not None:
-        _check_folder(folder, split)
+    cache, folder = cache if isinstance(cache, Cache) else Cache(cache), None if out is None else Path(out)
+    given, header = list(map(require_correction, corrections)), cache.header
+    _check_request(cache, split, given, ks, wmap)
+    warnings = check_lineage(cache, split, given)
     predicate_groups = read_groups(groups, header.predicates[1:]) if groups else None
-    read_files = {Path(path): digest_file(Path(path)) for path in (dlfe_frequencies, groups) if path}
-    baselines = new_baselines(header, dlfe_frequencies)
-    for correction in given:
-        fit_or_reuse(correction, cache, refit)
-    baselines, notes = _fit_baselines(cache, baselines)
-    named = name_rows(given)
-    at_other_strengths = at_strengths(named, strengths)
-    rows = [
-        *with_published_and_tuned([*baselines, *named], fitting_splits(cache)[1], notes),
-        *at_other_strengths,
-    ]
-    require_distinct(rows)
+    inputs, earlier = Inputs(folder or Path(), cache, split), _earlier_records(folder, split)
+    kept = earlier if keep_methods else []
+    baselines = new_baselines(header, dlfe_frequencies or inputs.dlfe_file(kept))
+    rows = _rows(cache, inputs, baselines, given, strengths, kept)
+    if wmap is None:
+        wmap = is_open_images(header.predicates) and cache.manifest(split).coverage in ("all", "best")
+    depth, with_curves = int(max([DEFAULT_DEPTH, *ks])), report and folder is not None
+    records, omissions = score_rows(rows, [] if refit else earlier, inputs, depth, wmap, with_curves)
+    records = [record.model_copy(update={"command": command}) for record in records]
 
-    curves = strength_curves([*baselines, *named]) if report and folder else {}
-    # Tables need every ranking, and curves only the first. A row that is also on a curve is scored once.
-    jobs = {id(point): (point, rankings[:1]) for points in curves.values() for point in points.values()}
-    jobs |= {id(row): (row, rankings) for row in rows}
-    features = frozenset().union(*(row.feature_arrays for row in rows))
-    parts = long_loop(cache.parts(split, features), f"Scoring {split}", len(manifest.parts))
-    depth = int(max([DEFAULT_DEPTH, *ks]))
-    ranked = score_rankings(header, parts, [*jobs.values()], cache.seen_triplets(), wmap=wmap, depth=depth)
-    scored = dict(zip(jobs, ranked, strict=True))
-    scores = [scored[id(row)] for row in rows]
-    curve_scores = {
-        name: {strength: scored[id(point)] for strength, point in points.items()}
-        for name, points in curves.items()
-    }
-
-    origins = {
-        (row.method, row.seed): origin
-        for row, origin in zip([*baselines, *named], [*baselines, *given], strict=True)
-    }
-    records = [
-        record_of(row, origins.get((row.method.partition("@")[0], row.seed), row), folder or Path(), command)
-        for row in rows
-    ]
-    lineage = _lineage(cache, split, rows, dlfe_frequencies, lineage or Lineage())
-    if read_files:
-        options = {"files": recorded(read_files, folder or Path()), "command": command}
-        lineage = lineage.model_copy(update={"settings": lineage.settings | {"options": options}})
     counts = cache.predicate_counts()
-
-    def results_with(kept: KeptRows) -> Results:
-        joined, parent = kept.after(scores), kept.lineage
-        lines = [*notes, *(remark for row in rows for remark in remarks_of(row)), *kept.notes]
-        record = lineage.model_copy(
-            update={"settings": lineage.settings | {"rows": [*records, *kept.records]}}
-        )
-        results = Results(
-            model=model or header.model,
-            task=header.task,
-            split=split,
-            ground_truth_digest=manifest.ground_truth,
-            predicates=header.predicates[1:],
-            train_counts=None if counts is None else counts.tolist(),
-            notes=(),
-            scores=joined,
-            test_set=digest(np.sort(cache.images(split)[:, 0]).tolist()),
-            lineage=record.derived_from(parent).with_images(parent.fitted_on),
-            warnings=warnings,
-            classes=header.classes[1:],
-            dataset=dataset or _dataset_name(cache, split),
-            further_ks=sorted(set(map(int, ks))),
-            curves={**kept.curves, **curve_scores},
-        ).with_groups(predicate_groups)
-        caveats = [one_line(line) for line in caveats_of(cache, results, rows)]
-        all_notes = dict.fromkeys(map(one_line, [*lines, *caveats, *other_notes(results)]))
-        return replace(results, notes=list(all_notes), caveats=caveats)
-
+    results = Results(
+        model=model or header.model,
+        task=header.task,
+        split=split,
+        ground_truth_digest=cache.manifest(split).ground_truth,
+        predicates=header.predicates[1:],
+        train_counts=None if counts is None else counts.tolist(),
+        ground_truth=records[0].scores.ground_truth,
+        records=records,
+        test_set=digest(np.sort(cache.images(split)[:, 0]).tolist()),
+        lineage=_lineage(cache, inputs, given, groups, lineage or Lineage()),
+        warnings=warnings,
+        classes=header.classes[1:],
+        dataset=dataset or _dataset_name(cache, split),
+        further_ks=sorted(set(map(int, ks))),
+        omissions=omissions,
+        cache=relative_path(cache.location, folder) if folder and Path(cache.location).is_dir() else None,
+        folder_name=folder.resolve().name if folder else None,
+    ).with_groups(predicate_groups)
     if folder is None:
-        return results_with(KeptRows())
+        return with_all_notes(results, cache)
     # Parallel runs may end at the same time, and each must keep the rows that the others have written.
     with FileLock(folder / _LOCK_FILE):
-        _check_folder(folder, split)
-        kept = kept_rows(folder, _split_digests(cache, split), records) if keep_methods else KeptRows()
-        results = results_with(kept)
+        present = _earlier_records(folder, split) if keep_methods else []
+        stored = [old for old in present if not is_replaced(old, records, inputs)]
+        results = with_all_notes(with_stored_rows(results, stored, inputs), cache)
         # Figures and joined tables of an earlier run must not sit beside this run's tables.
         files = [*tables_made_from(folder), *_REPORT_FILES, *FURTHER_FILES, RUN_FILE, *TABLE_FILES]
         with replacing_together(folder, files) as scratch:
-            _write_tables(results, scratch, command, [*(row.fit_seconds for row in rows), *kept.fit_seconds])
+            _write_tables(results, scratch, command)
             if report:
                 from sbg.evaluate.report.page import write_report  # matplotlib is slow to import
 
-                write_report(scratch, results, cache, rows, find_image)
+                write_report(scratch, results, cache, {correction.method for correction in given}, find_image)
     return results
 
 
@@ -260,11 +203,19 @@ def score_parts(
     return score_rankings(header, parts, jobs, seen_triplets, device)
 
 
-def _check_request(cache: Cache, split: str, corrections: Sequence[Correction], ks: Sequence[int]) -> None:
+def _check_request(
+    cache: Cache, split: str, corrections: Sequence[Correction], ks: Sequence[int], wmap: bool | None
+) -> None:
     """Refuse a split, a correction or a K that cannot be scored, before the long work."""
     if wrong := [k for k in ks if not 1 <= k <= MAX_K or k != int(k)]:
         raise UserError(f"K cannot be {wrong[0]}; give a whole number from 1 to {MAX_K:,}")
     manifest = cache.manifest(split)
+    if "ng" not in allowed_rankings(cache.header, manifest.coverage) and wmap:
+        raise UserError(
+            f"{cache.location}: wmAP cannot be computed on split {split!r}, "
+            f"because the split holds only {manifest.coverage} pairs, "
+            "which were chosen with the ground truth; leave out --wmap, or score a split that holds all pairs"
+        )
     if not manifest.has_logits:
         raise UserError(
             f"{cache.location}: {NO_LOGITS}, so it cannot be scored; give --split val or --split test"
@@ -283,16 +234,26 @@ def _check_request(cache: Cache, split: str, corrections: Sequence[Correction], 
             )
 
 
-def _fit_baselines(cache: Cache, baselines: Sequence[Correction]) -> tuple[list[Correction], list[str]]:
-    """Fit the baselines. Return those that could be fitted, and a note for each of the others."""
-    splits, notes = fitting_splits(cache), []
-    for baseline in baselines:
-        try:
-            if not baseline.is_fitted:
-                baseline.fit_on(*splits)
-        except CannotFitError as error:
-            notes.append(f"{baseline.method} is left out: {error}.")
-    return [baseline for baseline in baselines if baseline.is_fitted], notes
+def _rows(
+    cache: Cache,
+    inputs: Inputs,
+    baselines: list[Correction],
+    given: list[Correction],
+    strengths: Sequence[float],
+    kept: list[Record],
+) -> list[Row]:
+    """Fit the `given` corrections, and return all rows. A baseline is fitted only when it is needed."""
+    for row in new_rows(given, cache, inputs):
+        if row.key.source.kind != "own":  # A generator's settings depend on the data.
+            row.fitted()
+    originals = new_rows([*baselines, *given], cache, inputs)
+    rows = [row.at(strength) for row in originals for strength in row.declared_strengths()]
+    rows += at_further_strengths(originals[len(baselines) :], strengths, kept)
+    for row in originals[len(baselines) :]:
+        row.fitted()
+    for row in rows:
+        require_working_strength(row, inputs.split)
+    return rows
 
 
 def _dataset_name(cache: Cache, split: str) -> str | None:
@@ -301,12 +262,7 @@ def _dataset_name(cache: Cache, split: str) -> str | None:
     return next(filter(None, names), None)
 
 
-def _split_digests(cache: Cache, split: str) -> dict[str, str]:
-    used = [name for name in cache.splits() if name in (*FITTED_SPLITS, split)]
-    return {split_key(name): cache.manifest(name).digest for name in used}
-
-
-def _check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) -> list[str]:
+def check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) -> list[str]:
     """Refuse overlapping splits and corrections that are out of date. Return warnings of allowed overlaps."""
     fitted = {
         f"{correction.method} with seed {correction.seed}": correction.lineage
@@ -325,29 +281,30 @@ def _check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) 
     return warnings
 
 
-def _check_folder(out: Path, split: str) -> None:
-    """Create `out`, and refuse to replace the results of a test split by those of another split."""
+def _earlier_records(out: Path | None, split: str) -> list[Record]:
+    """Create `out`, and return its records. Refuse to replace the results of a test split by another's."""
+    if out is None:
+        return []
     out.mkdir(parents=True, exist_ok=True)
-    try:
-        existing_split = Results.load(out).split if (out / TALLIES_FILE).is_file() else split
-    except UserError:
-        return
-    if existing_split not in (split, *FITTED_SPLITS):
+    if (earlier := stored_results(out)) is None:
+        return []
+    if earlier.split not in (split, *FITTED_SPLITS):
         raise UserError(
-            f"{out} holds the results of split {existing_split}, "
+            f"{out} holds the results of split {earlier.split}, "
             f"and the results of split {split} would replace them; "
             "choose another folder with --out"
         )
+    return [*earlier.records, *earlier.left_out]
 
 
 def _lineage(
-    cache: Cache, split: str, rows: Sequence[Correction], dlfe_frequencies: Path | str | None, given: Lineage
+    cache: Cache, present: Inputs, rows: Sequence[Correction], groups: Path | str | None, given: Lineage
 ) -> Lineage:
-    fitted = [name for name in FITTED_SPLITS if name in cache.splits()]
+    split, fitted = present.split, [name for name in FITTED_SPLITS if name in cache.splits()]
     from_cache = fit_lineage(cache, *fitted)
-    inputs = from_cache.inputs | _split_digests(cache, split)
-    if dlfe_frequencies:
-        inputs["--dlfe-c"] = digest(Path(dlfe_frequencies).read_bytes().hex())
+    inputs = from_cache.inputs | present.splits
+    if groups:
+        inputs |= present.of_files({Path(groups): digest_file(Path(groups))})
     extracted = [cache.manifest(name).lineage for name in (*fitted, split)] if cache.header.lineage else []
     lineage = Lineage(inputs=inputs, images=from_cache.images, owner=given.owner)
     # A generator may have been fitted on a split that has been deleted since.
@@ -357,9 +314,7 @@ def _lineage(
     return lineage.with_images(*(fit.fitted_on for fit in fits))
 
 
-def _write_tables(
-    results: Results, out: Path, command: str | None, fit_seconds: Sequence[float | None]
-) -> None:
+def _write_tables(results: Results, out: Path, command: str | None) -> None:
     tables = {
         "metrics.csv": results.metrics(),
         "summary.csv": results.summary(),
@@ -371,10 +326,10 @@ def _write_tables(
     if results.group_keys:
         tables["groups.csv"] = results.groups()
     for name, table in tables.items():
-        write_csv(table, out / name, results.warnings)
+        write_csv(with_notes(table, results.warnings), out / name)
     results.save(out)
     assert results.lineage is not None
-    settings, device = dict(results.lineage.settings), pick_device()
+    device = pick_device()
     run = {
         "versions": {name: version(name) for name in ("sbg", "torch", "numpy")},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -382,10 +337,13 @@ def _write_tables(
         "command": command,
         **{name: getattr(results, name) for name in ("model", "dataset", "task", "split")},
         "rows": [
-            record | {"fit_seconds": seconds and round(seconds, 3)}
-            for record, seconds in zip(settings.pop("rows"), fit_seconds, strict=True)
+            {"method": scores.method, "name": record.key.name, "seed": record.key.seed}
+            | {"settings": {"class": record.key.source.class_name} | record.lineage.settings}
+            | {"files": record.lineage.files}
+            | record.model_dump(include={"command", "remarks", "caveats", "parameters", "fit_seconds"})
+            for scores, record in zip(results.scores, results.records, strict=True)
         ],
-        "settings": settings,
+        "settings": results.lineage.settings,
         "digests": results.lineage.inputs | {"test set": results.test_set},
     }
     (out / RUN_FILE).write_text(json.dumps(run, indent=2, default=str) + "\n")

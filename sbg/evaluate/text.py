@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
@@ -62,18 +63,18 @@ def write_text(text: str, path: Path) -> None:
         scratch.write_bytes(text.encode())
 
 
-def write_csv(
-    frame: pd.DataFrame, path: Path, warnings: Sequence[str] = (), caveats: Sequence[str] = ()
-) -> None:
-    """Write a CSV file with four decimals. Text that a spreadsheet would convert gets a leading apostrophe.
-
-    The `caveats` and `warnings` go into the last columns of every row, so that a copied row keeps them.
-    """
-    frame = frame.assign(
+def with_notes(frame: pd.DataFrame, warnings: Sequence[str], caveats: Sequence[str] = ()) -> pd.DataFrame:
+    """Put the `caveats` and `warnings` into the last columns, so that a copied row keeps them."""
+    return frame.assign(
         **{name: " ".join(lines) for name, lines in (("note", caveats), ("warning", warnings)) if lines}
     )
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """Write a CSV file with four decimals. Text that a spreadsheet would convert gets an apostrophe."""
+    frame = frame.copy()
     for column in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[column] = frame[column].map(_spreadsheet_text)
+        frame[column] = frame[column].map(lru_cache(_spreadsheet_text))
     text = frame.to_csv(index=False, float_format="{:z.4f}".format, lineterminator="\n")
     # Excel reads UTF-8 only after a byte-order mark. The mark can confuse scripts, so ASCII files get none.
     write_text(text if text.isascii() else f"\ufeff{text}", path)

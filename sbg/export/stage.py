@@ -1,19 +1,18 @@
 """`sbg export`: finding the correction of a row, fitting it if necessary, and writing its predictions."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from sbg.cache_schema import Cache
 from sbg.console import note
-from sbg.corrections import Correction, Inf, fitting_splits
-from sbg.corrections.baselines import new_baselines
-from sbg.corrections.names import check_name
-from sbg.corrections.tuning import TUNED, tuned_on_val
+from sbg.corrections import Correction
 from sbg.devices import explain_out_of_memory
-from sbg.errors import NO_LOGITS, CannotFitError, UserError
-from sbg.evaluate.rows import name_rows, require_correction
-from sbg.evaluate.saved_fits import fit_or_reuse
+from sbg.errors import NO_LOGITS, UserError
+from sbg.evaluate.lookup import find_row
+from sbg.evaluate.records import Strength
+from sbg.evaluate.results import split_folder
+from sbg.evaluate.stage import check_lineage
+from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.text import listed
 from sbg.export import eval_results, jsonl, sgbench
 from sbg.export.images import ScoredSplit
@@ -35,6 +34,8 @@ def export(
     seed: int | None = None,
     top: int = 100,
     dlfe_frequencies: Path | str | None = None,
+    strength: Strength = None,
+    results: Path | str = "results",
 ) -> Correction:
     """Write the predictions of one row of a results table to a file.
 
@@ -50,14 +51,18 @@ def export(
         format: `jsonl`, `eval_results` or `sgbench`.
         seed: which seed to export if several generators have the name. The default is the lowest seed.
         top: the largest number of relations to write for an image. `eval_results` always holds all pairs.
-        dlfe_frequencies: a JSON file with DLFE's `c`, for the row `dlfe`.
+        dlfe_frequencies: a JSON file with DLFE's `c`, for the row `dlfe`. The default is the file that the
+            row was scored with.
+        strength: a number or `val`, to export a correction's row at that strength.
+        results: the project's folder of results. If it has the row, the predictions must be those of the row.
 
     Returns:
         The correction that was exported.
 
     Raises:
         UserError: if the row, the seed or the format does not exist, if `top` is below 1, if the split has no
-            logits, if the correction cannot be fitted, or if `out` exists and is not an export.
+            logits, if the correction cannot be fitted, if its predictions are not those of its row in
+            `results`, or if `out` exists and is not an export.
         CacheError: if the cache cannot be read or has no such split.
     """
     cache, out = cache if isinstance(cache, Cache) else Cache(cache), Path(out)
@@ -71,15 +76,21 @@ def export(
         raise UserError(
             f"{cache.location}: {NO_LOGITS}, so it has no predictions; give --split val or --split test"
         )
-    if isinstance(method, str):
-        baselines = [*new_baselines(cache.header, dlfe_frequencies), Inf()]
-        correction = _named_row(cache, method, seed, baselines)
-    else:
-        check_name(correction := require_correction(method))
-        fit_or_reuse(correction, cache)
+    inputs = Inputs(split_folder(Path(results), split), cache, split)
+    row, record = find_row(
+        cache, method, inputs, lambda: load_generators(cache), seed, strength, dlfe_frequencies
+    )
+    correction = row.labelled()
+    warnings = check_lineage(cache, split, [correction])
 
     with replacing(out) as scratch, scratch.open("wb") as file:
-        _FORMATS[format].write(file, ScoredSplit(cache, split, correction), top)
+        _FORMATS[format].write(
+            file, ScoredSplit(cache, split, correction, record.scores if record else None), top
+        )
+    for line in (*warnings, *manifest.notes, *(f"{row.label}: {caveat}" for caveat in row.origin.caveats())):
+        note(line)
+    if record is None:
+        note(f"{inputs.folder} has no current row {row.label}, so the export was not compared with a table.")
     if manifest.coverage in ("sampled", "annotated"):
         note(
             f"Split {split} holds only {manifest.coverage} pairs, which were chosen with the ground truth. "
@@ -91,43 +102,6 @@ def export(
             "so the file has only those pairs. To export all pairs, make the cache without --keep-best."
         )
     return correction
-
-
-def _named_row(cache: Cache, name: str, seed: int | None, baselines: Sequence[Correction]) -> Correction:
-    """Return the fitted correction of the row that a table calls `name`."""
-    wanted, at, strength = name.partition("@")
-    rows = [row for row in baselines if row.method == wanted] or name_rows(load_generators(cache))
-    if not (namesakes := [row for row in rows if row.method == wanted]):
-        names = [*dict.fromkeys(row.method for row in (*baselines, *rows))]
-        raise UserError(
-            f"{cache.location} has no row {wanted!r}; choose one of {listed(names, len(names))}, "
-            "or give your own correction as FILE.py:CLASS, with the same options as in `sbg eval`"
-        )
-    if not (chosen := [row for row in namesakes if seed in (None, row.seed)]):
-        seeds = ", ".join(str(row.seed) for row in namesakes if row.seed is not None)
-        raise UserError(
-            f"{wanted} has no seed {seed}; " + (f"choose one of {seeds}" if seeds else "leave out --seed")
-        )
-    row = chosen[0]
-    fit_or_reuse(row, cache)
-    if not at:
-        return row
-    if strength == TUNED and row.tuning_strengths:
-        try:
-            return tuned_on_val(row, fitting_splits(cache)[1])
-        except CannotFitError as error:
-            raise UserError(f"{name} cannot be fitted: {error}") from None
-    try:
-        value = float(strength)
-    except ValueError:
-        raise UserError(
-            f"{name}: {strength!r} is not a strength; give a number, as in {wanted}@0.5"
-        ) from None
-    if row.strength is None:
-        raise UserError(f"{wanted} has no strength; leave out @{strength}")
-    row = row.with_strength(value)
-    row.method = name
-    return row
 
 
 def _require_replaceable(out: Path) -> None:

@@ -6,12 +6,27 @@ from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.lineage import split_key
 from sbg.corrections.lineage import fit_lineage
 
+_RENAMED = {
+    "committees": "ensembles",
+    "trust": "stacking_weights",
+    "mean_worth": "mean_image_weight",
+    "worth_trust": "uses_image_weights",
+    "stack": "network.stack",
+    "global_bias": "network.global_bias",
+}
+
 
 def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
     """Add the settings that a saved recipe lacks, with the values that describe how it was trained."""
     if recipe["name"] == "balanced":
         return {"layers": 2, "shared_weights": False, "calibrate": False} | recipe
     return {"start": "zero", "summed_inputs": not recipe.get("separate_inputs")} | recipe
+
+
+def upgraded_name(name: str) -> str:
+    """Return today's name for a tensor of a generator file before version 5."""
+    first, dot, rest = name.partition(".")
+    return _RENAMED.get(first, first) + dot + rest
 
 
 def generator_lineage(cache: Cache, recipe: dict[str, Any]) -> Lineage:

@@ -90,37 +90,35 @@ class Ranker:
 
         An image has one such list for each predicate, so the `scores` of the result are empty.
         """
-        relations = np.unique(self._overlap_matches.relations)
-        images = self._part.images_of("gt_relation")[relations]
-        targets, ranks = self._best_matches(scores, relations), []
-        size = max(1, _COMPARED_SCORES // self._is_pair.shape[1])
-        for start in range(0, max(len(relations), 1), size):
-            chunk = slice(start, start + size)
-            pairs, columns, counts = targets.pairs[chunk], targets.columns[chunk], self._counts[images[chunk]]
-            # The rivals of a match are all the pairs of its image. `matches` says whose rival each one is.
-            matches = torch.repeat_interleave(self._to_device(counts), output_size=int(counts.sum()))
-            shifts = self._to_device(self._part.pair_offsets[images[chunk]] - (counts.cumsum() - counts))
-            rivals = torch.arange(len(matches), device=self._device) + shifts[matches]
-            rival_scores = scores[rivals, columns[matches]] * self._confidences[rivals]
-            true_scores = (scores[pairs, columns] * self._confidences[pairs])[matches]
-            is_ahead = torch.where(
-                rivals < pairs[matches], rival_scores >= true_scores, rival_scores > true_scores
+        matched, longest = self._matched_relations, self._is_pair.shape[1]
+        targets, ranks = self._best_matches(scores), []
+        # Each image's pairs lie within one window of the scores, so no index is needed for each rival.
+        score_windows, confidence_windows = (
+            each.unfold(0, longest, 1) for each in (scores, self._confidences)
+        )
+        size, places = max(1, _COMPARED_SCORES // longest), torch.arange(longest, device=self._device)
+        for start in range(0, max(len(matched.relations), 1), size):
+            pairs, columns = targets.pairs[start : start + size], targets.columns[start : start + size]
+            first, count = (each[start : start + size] for each in self._pairs_of_matched_images)
+            windows = first.clamp(max=len(scores) - longest)
+            rival_scores = score_windows[windows, columns] * confidence_windows[windows]
+            true_scores = (scores[pairs, columns] * self._confidences[pairs])[:, None]
+            is_ahead = (rival_scores > true_scores) | (
+                (rival_scores == true_scores) & (places < (pairs - windows)[:, None])
             )
-            ranks.append(torch.zeros_like(pairs).index_add_(0, matches, is_ahead.long()))
+            is_rival = (places >= (first - windows)[:, None]) & (places < (first - windows + count)[:, None])
+            ranks.append((is_ahead & is_rival).sum(dim=1))
         return Ranked(self._by_relation(targets, torch.cat(ranks)), scores.new_empty(len(self._part), 0))
 
-    def _best_matches(self, scores: Tensor, relations: np.ndarray) -> Targets:
-        """Return for each of `relations` the match with the best triplet score, or the first of equals."""
+    def _best_matches(self, scores: Tensor) -> Targets:
+        """Return for each matched relation the match with the best triplet score, or the first of equals."""
         targets, count = self._by_overlap, len(self._part.gt_relations)
         triplet_scores = scores[targets.pairs, targets.columns] * self._confidences[targets.pairs]
         best = triplet_scores.new_zeros(count).scatter_reduce_(0, targets.relations, triplet_scores, "amax")
         best_pairs = targets.pairs.where(triplet_scores == best[targets.relations], len(scores))
         first = best_pairs.new_full((count,), len(scores))
         first.scatter_reduce_(0, targets.relations, best_pairs, "amin")
-        columns = self._part.gt_relations[relations, 2].astype(np.int64) - 1
-        return Targets(
-            self._to_device(relations), first[self._to_device(relations)], self._to_device(columns)
-        )
+        return self._matched_relations._replace(pairs=first[self._matched_relations.relations])
 
     def unconstrained(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
         """Rank without the graph constraint: each pair enters the list with every predicate."""
@@ -194,6 +192,18 @@ class Ranker:
     @cached_property
     def _by_overlap(self) -> Targets:
         return self._targets(self._overlap_matches)
+
+    @cached_property
+    def _matched_relations(self) -> Targets:
+        """The first match of each relation that has any."""
+        relations, first = np.unique(self._overlap_matches.relations, return_index=True)
+        return self._targets(Matches(relations, self._overlap_matches.pairs[first]))
+
+    @cached_property
+    def _pairs_of_matched_images(self) -> tuple[Tensor, Tensor]:
+        """For each matched relation, the first pair of its image and the number of pairs there."""
+        images = self._part.images_of("gt_relation")[np.unique(self._overlap_matches.relations)]
+        return self._to_device(self._part.pair_offsets[images]), self._to_device(self._counts[images])
 
     @cached_property
     def _index_matches(self) -> Matches:

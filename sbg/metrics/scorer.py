@@ -1,6 +1,7 @@
 """The part of a correction that the metrics use. `sbg.Correction` adds fitting and saving to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -9,22 +10,10 @@ from torch import Tensor
 from sbg.cache_schema import Lineage
 from sbg.errors import UserError
 from sbg.pairs import Pairs
-from sbg.user_code import UserCode
 
 
 class Scorer:
-    """Anything that gives each pair a score for each predicate.
-
-    Attributes:
-        method: the name of the correction in tables. The default is the name of the class.
-        seed: the seed of torch, numpy and `random` during `fit`. None stands for 0.
-        feature_arrays: which of `union_features`, `object_features` and `image_features` the correction
-            reads.
-        upper_bounds: (P,) factors such that no score of a pair exceeds the largest value of
-            `probabilities * upper_bounds` for that pair. With these factors, a result can be proven exact on
-            a split that dropped pairs.
-        lineage: the splits and images that the correction was fitted on.
-    """
+    """Anything that gives each pair a score for each predicate. `sbg.Correction` explains the attributes."""
 
     method: str
     seed: int | None = None
@@ -43,6 +32,21 @@ class Scorer:
         """Return (pairs, P) non-negative scores, with column 0 for predicate 1. They need not sum to one."""
         raise UserError(f"{self.method} has no `score` method; write one that returns (pairs, P) scores")
 
+    @property
+    def memo_owner(self) -> "Scorer":
+        """The scorer whose `Pairs.memo` this one uses. Only its copies at other strengths share a memo."""
+        return vars(self).get("_memo_owner", self)
+
+    @contextmanager
+    def scoring_context(self, first_image: str) -> Iterator[None]:
+        """The context in which `score` is called on the batch that starts with `first_image`."""
+        yield
+
+
+def is_built_in(kind: type) -> bool:
+    """Return whether sbg itself defines a class."""
+    return kind.__module__.startswith("sbg.")
+
 
 def score_pairs(
     scorer: Scorer, pairs: Pairs, shape: tuple[int, int], device: torch.device, image_of: Callable[[int], str]
@@ -56,7 +60,7 @@ def score_pairs(
     Returns:
         The (pairs, P) float32 scores, and the (pairs,) highest score of each pair.
     """
-    with UserCode.of(type(scorer)).running():
+    with scorer.scoring_context(image_of(0)):
         scores = scorer.score(pairs)
     if not isinstance(scores, Tensor | np.ndarray):
         raise UserError(
@@ -68,7 +72,8 @@ def score_pairs(
             f"return shape {shape}, with a row for each pair and no column for the background"
         )
     scores = torch.as_tensor(scores).to(device, torch.float32).contiguous()
-    highest = scores.amax(dim=1)
+    # Non-negative floats sort as their bits do, and a CPU finds the largest integer four times as fast.
+    highest = scores.view(torch.int32).amax(dim=1).view(torch.float32)
     if not (highest.isfinite().all() and scores.amin() >= 0):
         pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])
         raise UserError(

@@ -16,10 +16,10 @@ from sbg.errors import UserError
 from sbg.metrics.matching import relation_indices
 from sbg.metrics.open_images import PREDICATES_PER_PAIR, TripletLog
 from sbg.metrics.ranking import Ranker
-from sbg.metrics.scorer import Scorer, score_pairs
+from sbg.metrics.scorer import Scorer, is_built_in, score_pairs
 from sbg.metrics.scores import Scores
 from sbg.metrics.tallies import DEFAULT_DEPTH, LIST_RANKINGS, GroundTruth, Ranking
-from sbg.pairs import CopiedPairs, Pairs
+from sbg.pairs import Pairs
 
 # A batch has this many scores. That hides the overhead of a call, and takes little memory beside a part.
 _BATCH_SCORES = {"cpu": 1 << 21, "cuda": 1 << 25}
@@ -62,7 +62,7 @@ def score_rankings(
     """
     device = device or pick_device()
     ground_truth = _GroundTruthLog(header, seen_triplets)
-    logs = [_RankLog(header, *job, wmap, depth) for job in jobs]
+    logs = [RankLog(header, *job, wmap, depth) for job in jobs]
     for part in parts:
         ground_truth.add(part)
         for images in batches(part, header, device, depth):
@@ -102,16 +102,17 @@ class ImageBatch:
     def __init__(self, header: Header, part: Part, device: torch.device, depth: int = DEFAULT_DEPTH) -> None:
         self.part = part
         self.ranker = Ranker(part, device, depth)
-        self._header = header
+        self.header = header
         self._device = device
-        self._memos: dict[tuple[str, int | None], dict[object, Any]] = {}
+        self._memos: dict[int, dict[object, Any]] = {}
 
     def score(self, correction: Scorer) -> tuple[Tensor, Tensor]:
         """Return the correction's checked (pairs, P) float32 scores, and the highest score of each pair."""
-        # A correction shares its memo only with copies of itself at other strengths.
-        memo = self._memos.setdefault((correction.method.partition("@")[0], correction.seed), {})
-        pairs = CopiedPairs(self._pairs, correction.feature_arrays, memo)
-        shape = (len(self.part.pairs), self._header.num_predicates)
+        pairs = self._pairs
+        if not is_built_in(type(correction)):  # A user's correction may edit its pairs.
+            memo = self._memos.setdefault(id(correction.memo_owner), {})
+            pairs = pairs._copy(correction.feature_arrays, memo)
+        shape = (len(self.part.pairs), self.header.num_predicates)
         return score_pairs(correction, pairs, shape, self._device, self._image_of)
 
     def _image_of(self, pair: int) -> str:
@@ -119,10 +120,10 @@ class ImageBatch:
 
     @cached_property
     def _pairs(self) -> Pairs:
-        return Pairs.from_part(self.part, self._header, self._device)
+        return Pairs.from_part(self.part, self.header, self._device)
 
 
-class _RankLog:
+class RankLog:
     """Collects one correction's ranks. Where pairs were dropped, it also finds the largest exact K."""
 
     def __init__(
@@ -138,7 +139,9 @@ class _RankLog:
         self._triplets = TripletLog(header.num_predicates) if wmap and "ng" in rankings else None
         self._images = 0
 
-    def add(self, batch: ImageBatch) -> None:
+    def add(self, batch: ImageBatch) -> Tensor:
+        """Rank the next batch, and return the correction's (pairs, P) scores for it."""
+        scores = torch.empty(0, batch.header.num_predicates)
         ranks: dict[Ranking, Tensor] = {}
         heads: dict[Ranking, Tensor] = {}
         predictions = np.zeros(len(batch.part.gt_relations), dtype=self._predicate_type)
@@ -168,6 +171,7 @@ class _RankLog:
         if batch.part.dropped_bounds is not None:
             self._prove(batch, torch.from_numpy(batch.part.dropped_bounds), heads)
         self._images += len(batch.part)
+        return scores
 
     def finish(self, ground_truth: GroundTruth) -> Scores:
         ranks = {ranking: np.frombuffer(log, self._rank_type) for ranking, log in self._ranks.items()}

@@ -11,8 +11,10 @@ from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.names import check_name
 from sbg.datasets import load_dataset
 from sbg.errors import CacheError, UserError
+from sbg.evaluate.lookup import find_row
+from sbg.evaluate.records import Strength
 from sbg.evaluate.rows import require_correction
-from sbg.evaluate.saved_fits import fit_or_reuse
+from sbg.evaluate.stored_rows import Inputs
 from sbg.models import SceneGraphModel, load_model, load_weights
 from sbg.models.checkpoint.config import read_config
 from sbg.models.detectors.class_matching import read_synonyms
@@ -43,14 +45,15 @@ def load_predictor(
     task: Task | None = None,
     boxes: BoxesFile | None = None,
     generator: Path | str | None = None,
-    method: Correction | None = None,
+    method: Correction | str | None = None,
     corrected: bool = True,
-    strength: float | None = None,
+    strength: Strength = None,
     detector: Path | str | None = None,
     synonyms: Mapping[str, str] | Path | str | None = None,
     detector_score: float | None = None,
     pixel_check: bool | None = None,
     batch_size: int | None = None,
+    seed: int | None = None,
 ) -> Predictor:
     """Load a model with its generator and its detector, ready to predict the graphs of new images.
 
@@ -71,11 +74,11 @@ def load_predictor(
             config states none. With them, the default hub detector is not loaded.
         generator: A generator's file. By default, the generator in the cache of `settings` is used, if
             validation showed a gain. The starter model has its own generator.
-        method: A correction of your own, in place of the generator. If it is not fitted yet, it is fitted on
-            the cache of `settings`.
+        method: A correction of your own, or the label of a row such as `"reweight@val"`, in place of the
+            generator. If it is not fitted yet, it is fitted on the cache of `settings`.
         corrected: Whether to apply a generator. With False, the graphs are those of the model alone.
         strength: The strength of the generator or of `method`. For a generator, the default is the greatest
-            strength at which enough of its changes were right on val.
+            strength at which enough of its changes were right on val. For `method`, `"val"` is its tuned row.
         detector: The hub name or the folder of a detector of the transformers library. It finds the objects
             of an image that comes without boxes.
         synonyms: A mapping from the hub detector's labels to the model's classes, or a JSON file of one.
@@ -83,6 +86,7 @@ def load_predictor(
         pixel_check: Whether to check in the image that people sit or stand as the relations say. By default,
             this is done only for the starter model.
         batch_size: How many images the networks take at once. The default is 8 on a GPU and 1 on a CPU.
+        seed: Which seed to take if `method` is the label of a row with several. The default is the lowest.
 
     Returns:
         The predictor. Its `remarks` hold the notes that `sbg predict` would print, such as why a generator is
@@ -135,7 +139,7 @@ def load_predictor(
         remarks += remark
     chosen: Correction | None = None
     if method:
-        chosen = _fitted_method(method, settings, model, strength)
+        chosen = _fitted_method(method, settings, model, strength, seed)
     elif corrected and trained:
         try:
             require_same_model(trained, model)
@@ -147,7 +151,7 @@ def load_predictor(
             chosen, remark = _with_best_strength(trained, cache, rules, is_named=named_generator is not None)
             remarks += remark
         else:
-            chosen = trained.with_strength(strength)
+            chosen = trained.with_strength(float(strength))
     elif strength is not None:
         raise UserError(
             "--strength needs a generator; run `sbg train-bgan`, or name a generator's file with --generator"
@@ -257,20 +261,21 @@ def _load_detector(
 
 
 def _fitted_method(
-    method: Correction, settings: Settings, model: SceneGraphModel, strength: float | None
+    method: Correction | str, settings: Settings, model: SceneGraphModel, strength: Strength, seed: int | None
 ) -> Correction:
-    check_name(require_correction(method))
-    if strength is not None and method.strength is None:
-        raise UserError(f"{method.method} has no `strength`; leave out --strength")
-    if not method.is_fitted:
-        cache = current_cache(Project(settings))
-        if cache.header.fingerprints.get("model") != model.fingerprint:
-            raise UserError(
-                f"{method.method} would be fitted on {cache.location}, which was not extracted from the "
-                f"model {model.name}; name that model's cache with --cache"
-            )
-        fit_or_reuse(method, cache)
-    return method if strength is None else method.with_strength(strength)
+    if not isinstance(method, str) and require_correction(method).is_fitted and strength != "val":
+        check_name(method)  # A fitted correction needs no cache.
+        if strength is not None and method.strength is None:
+            raise UserError(f"{method.method} has no `strength`; leave out --strength")
+        return method if strength is None else method.with_strength(strength)
+    cache = current_cache(Project(settings))
+    if cache.header.fingerprints.get("model") != model.fingerprint:
+        raise UserError(
+            f"--method would be fitted on {cache.location}, which was not extracted from the "
+            f"model {model.name}; name that model's cache with --cache"
+        )
+    inputs = Inputs(settings.results, cache, "test")
+    return find_row(cache, method, inputs, lambda: load_generators(cache), seed, strength)[0].labelled()
 
 
 def _cached_generator(

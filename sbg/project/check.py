@@ -145,14 +145,9 @@ def changed_data(project: Project, lineage: Lineage) -> str | None:
 
 
 def _changed_input(project: Project, lineage: Lineage, inputs: Iterable[Input]) -> Input | None:
-    recorded = (source for source in inputs if source.key in lineage.inputs)
-    return next(
-        (
-            source
-            for source in recorded
-            if present_digest(project, source) not in (None, lineage.inputs[source.key])
-        ),
-        None,
+    sources = {source.key: source for source in inputs}
+    return sources.get(
+        lineage.changed_input(sources, lambda key: present_digest(project, sources[key])) or ""
     )
 
 

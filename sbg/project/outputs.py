@@ -1,11 +1,9 @@
 """Finding the outputs of each stage, with their lineages and the commands that make them again."""
 
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +12,7 @@ import numpy as np
 from sbg import starter
 from sbg.cache_schema import Lineage
 from sbg.cache_schema.images import ImageDigests, digests_of
+from sbg.cache_schema.lineage import generator_key
 from sbg.datasets import SPLITS
 from sbg.errors import UserError
 from sbg.legacy import projects as legacy
@@ -198,6 +197,7 @@ def results_on_test(project: Project) -> Iterator[Output]:
     name.
     """
     from sbg.evaluate.results import TABLE_FILES, Results  # pandas is slow to import
+    from sbg.evaluate.stored_rows import Inputs
 
     settings, cache, folder = project.settings, project.cache, project.settings.results
     results = None
@@ -212,45 +212,36 @@ def results_on_test(project: Project) -> Iterator[Output]:
         and results.lineage.generators.keys() == set(cache.generator_names())
         and results.lineage.splits.keys() >= set(SPLITS).intersection(cache.splits())
     )
-    yield (
-        results_output(project, folder, results)
-        if results and is_complete
-        else Output(str(folder), ("eval",), None)
-    )
+    if not (results and results.lineage and is_complete):
+        yield Output(str(folder), ("eval",), None)
+        return
+    output, inputs = results_output(project, folder, results), Inputs(folder, cache, "test")
+    changes = [
+        inputs.changed_file(results.lineage),
+        *(inputs.why_out_of_date(each.lineage) for each in results.records),
+    ]
+    yield replace(output, flaw=next(filter(None, (output.flaw, *changes)), None))
 
 
 def results_output(project: Project, folder: Path, results: "Results") -> Output:
     """Return the `Output` for the `results` that are stored in the project's `folder`."""
-    from sbg.evaluate.kept_rows import edited_file, watching_records
+    from sbg.evaluate.results import split_folder
 
     settings, cache, lineage = project.settings, project.cache, legacy.upgraded(results.lineage or Lineage())
     command: tuple[object, ...] = ("eval",) if results.split == "test" else ("eval", "--split", results.split)
+    if folder.resolve() != split_folder(settings.results, results.split).resolve():
+        command += ("--out", folder)
     edits = (edited_entry(generator, settings) for generator, _ in (read_generators(cache) if cache else ()))
-    flaw, records = next(filter(None, edits), None), watching_records(results)
-    for record in records:
-        if edit := edited_file(folder, record):
-            flaw, records = edit, [record]
-            break
-    # If one command scored all the user's methods, the advice is to run that command again.
-    if len(commands := {record["command"] for record in records}) == 1 and None not in commands:
-        command = _without_config(shlex.split(commands.pop())[1:])
+    # Each row is compared with its own generator, so a changed generator does not end the other rows.
+    generators = set(map(generator_key, lineage.generators))
+    lineage = lineage.model_copy(
+        update={"inputs": {key: lineage.inputs[key] for key in lineage.inputs.keys() - generators}}
+    )
     if not (cache and is_own_cache(settings, cache)) and (cache or settings.data is None):
         # An imported cache is scored as it is, so only its splits and generators are compared.
         held = {source.key for source in cache_inputs(project)}
         lineage = Lineage(inputs={key: value for key, value in lineage.inputs.items() if key in held})
-    return Output(str(folder), command, lineage, flaw=flaw, content=results)
-
-
-def _without_config(words: list[str]) -> tuple[str, ...]:
-    """Remove `--config` and `--fresh` from the words of a command that the user typed.
-
-    The advice in a message adds its own `--config`, and `--fresh` would drop the other rows.
-    """
-    return tuple(
-        word
-        for before, word in pairwise(["", *words])
-        if "--config" not in (before, word.partition("=")[0]) and word != "--fresh"
-    )
+    return Output(str(folder), command, lineage, flaw=next(filter(None, edits), None), content=results)
 
 
 def kept_options(project: Project, *lineages: Lineage | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The present state of a project: its settings, its data set and its cache."""
 
-import os
 import shlex
 from contextlib import suppress
 from functools import cached_property
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sbg.cache_schema import Cache
+from sbg.cache_schema.lineage import relative_path
 from sbg.datasets import read_dictionary
 from sbg.errors import CacheError, UserError
 from sbg.project.data import Names, ProjectData
@@ -84,10 +84,7 @@ class Project:
     def owner(self, folder: Path) -> str:
         """Return the relative path from `folder` to the settings file."""
         config = self.settings.path or DEFAULT_CONFIG
-        try:
-            return Path(os.path.relpath(config.parent.resolve() / config.name, folder.resolve())).as_posix()
-        except ValueError:  # Windows has no relative path from one drive to another.
-            return config.name
+        return Path(relative_path(config.parent, folder), config.name).as_posix()
 
     def _orders_of_names(self) -> list[Names]:
         """Return the lists of classes and of predicates in the project's outputs, earliest stage first."""

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from sbg.cache_schema import Cache
+from sbg.cache_schema.bundle import METADATA_KEY
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.corrections import Correction
 from sbg.datasets import Scene, read_image
 from sbg.errors import UserError
 from sbg.evaluate import Results, evaluate
-from sbg.evaluate.kept_rows import watching_records
-from sbg.legacy.results import watched_files
+from sbg.evaluate.results import split_folder
+from sbg.evaluate.stored_rows import Inputs, with_current_rows, with_edits_as_warnings
 from sbg.project.check import current_cache, outdated_in, require_current, why_out_of_date
 from sbg.project.lineages import record
 from sbg.project.outputs import results_output
@@ -25,18 +26,9 @@ from sbg.project.records import is_own_cache, model_name, read_cache_lineage
 from sbg.project.stages import GENERATOR, RESULTS
 from sbg.settings import DEFAULT_CONFIG, Settings, load_settings
 from sbg.train_bgan import load_generators
-from sbg.watched_files import changed_file
 
 if TYPE_CHECKING:
     from sbg.evaluate.figures.plot import Plot
-
-
-def results_folder(settings: Settings, split: str) -> Path:
-    """Return the folder for the results on `split`.
-
-    Every split but test has a subfolder, so that scoring it does not replace the results on test.
-    """
-    return settings.results if split == "test" else settings.results / split
 
 
 def cache_with_current_generators(project: Project) -> Cache:
@@ -56,7 +48,6 @@ def evaluate_project(
     if "cache" not in settings.overridden:
         made_from = read_cache_lineage(cache.header) if is_own_cache(settings, cache) else None
         lineage = lineage.derived_from(made_from).model_copy(update={"owner": project.owner(out)})
-    options.setdefault("keep_methods", True)
     # The images of any other cache are not the project's.
     if is_own_cache(settings, cache):
         options["find_image"] = _image_finder(project, cache, split)
@@ -104,8 +95,9 @@ def _image_finder(project: Project, cache: Cache, split: str) -> Callable[[str],
 def load_current_results(folders: Sequence[Path]) -> dict[Path, Results]:
     """Load the results in each folder once. The path of a file stands for the file's folder.
 
-    Results in a project's own results folder are refused if they are out of date. Results in any other folder
-    are a record of an earlier state, and are not refused.
+    Results that lie where they were written are checked. Rows that are out of date are left out, and the
+    results are refused if all their rows are. Results that were moved or copied are a record of an earlier
+    state, and are not refused.
     """
     unique = {
         path.resolve(): path for path in (given.parent if given.is_file() else given for given in folders)
@@ -114,40 +106,34 @@ def load_current_results(folders: Sequence[Path]) -> dict[Path, Results]:
 
 
 def _checked(folder: Path, results: Results) -> Results:
-    if results.lineage is None or results.lineage.owner is None:
-        return _with_edits_as_warnings(folder, results)
-    config = (folder / results.lineage.owner).resolve()
-    if config.is_file():
-        settings = load_settings(config)
-    elif config.name == DEFAULT_CONFIG.name:
-        defaults = Settings()
-        settings = Settings(
-            cache=str(config.with_name(defaults.cache)), results=config.parent / defaults.results
-        )
-    else:
-        return _with_edits_as_warnings(folder, results)
-    if results_folder(settings, results.split).resolve() != folder.resolve():
-        return _with_edits_as_warnings(folder, results)
-    project = Project(settings)
-    is_own = project.cache and is_own_cache(settings, project.cache)
-    if is_own:
-        require_current(project)
-    if finding := why_out_of_date(project, RESULTS, results_output(project, folder, results)):
-        raise finding.refusal()
-    return (
-        replace(results, model=model_name(settings, project.cache)) if project.cache and is_own else results
+    project, location = _owner(folder, results), (folder.resolve() / (results.cache or "")).resolve()
+    is_in_place = (
+        results.cache and results.folder_name == folder.resolve().name and (location / METADATA_KEY).is_file()
     )
+    cache = Cache(location) if is_in_place else None
+    is_usual = project and split_folder(project.settings.results, results.split).resolve() == folder.resolve()
+    if not (cache or is_usual):
+        return with_edits_as_warnings(results, Inputs(folder, None, results.split))
+    if project:
+        cache = cache or project.cache
+        if project.cache and is_own_cache(project.settings, project.cache):
+            require_current(project)
+            results = replace(results, model=model_name(project.settings, project.cache))
+    results = with_current_rows(results, Inputs(folder, cache, results.split))
+    if project and (finding := why_out_of_date(project, RESULTS, results_output(project, folder, results))):
+        raise finding.refusal()
+    return results
 
 
-def _with_edits_as_warnings(folder: Path, results: Results) -> Results:
-    """Add a warning for each watched file that was edited after the results were scored.
-
-    This applies to results outside a project's own folder, which are not refused.
-    """
-    warnings = [
-        f"{record.get('name', 'The table')} was scored before {path.name} was edited, "
-        "so its values may be out of date."
-        for record in watching_records(results)
-        if (path := changed_file(watched_files(record), folder))
-    ]
-    return replace(results, warnings=[*results.warnings, *dict.fromkeys(warnings)])
+def _owner(folder: Path, results: Results) -> Project | None:
+    """Return the project that made the results, if it is still there. A project may have no settings file."""
+    if results.lineage is None or results.lineage.owner is None:
+        return None
+    config, defaults = (folder / results.lineage.owner).resolve(), Settings()
+    if config.is_file():
+        return Project(load_settings(config))
+    if config.name != DEFAULT_CONFIG.name:
+        return None
+    return Project(
+        Settings(cache=str(config.with_name(defaults.cache)), results=config.parent / defaults.results)
+    )

@@ -22,7 +22,6 @@ relation that is recalled. Each of the `rows` is one pair.
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -66,12 +65,6 @@ class BalancedGenerator(Generator):
 
     method = DEFAULT_GENERATOR
     recipe: BalancedRecipe = BalancedRecipe()
-    stored_names: ClassVar = {
-        "ensembles": "committees",
-        "stacking_weights": "trust",
-        "mean_image_weight": "mean_worth",
-        "uses_image_weights": "worth_trust",
-    }
     class_rows: Tensor
     log_frequencies: Tensor
     rarities: Tensor

@@ -15,7 +15,7 @@ from sbg.corrections.changes import ChangedPredicates
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.splits import Split
 from sbg.errors import UserError
-from sbg.legacy.generators import upgraded_recipe
+from sbg.legacy.generators import upgraded_name, upgraded_recipe
 from sbg.pairs import Pairs
 from sbg.train_bgan.bgan import Batch
 from sbg.train_bgan.recipes import Recipe
@@ -55,8 +55,6 @@ class Generator(Correction, nn.Module, ABC):
 
     kinds: ClassVar[dict[str, type["Generator"]]] = {}
     """The class of each recipe, by the recipe's name."""
-    stored_names: ClassVar[dict[str, str]] = {}
-    """Prefixes of state dict keys, each with the prefix that replaces it in a saved file."""
 
     recipe: Recipe
     seed: int
@@ -64,7 +62,7 @@ class Generator(Correction, nn.Module, ABC):
     changes: Sequence[ChangedPredicates] = ()
     graph_rules: GraphRules | None = None
     moves_background = False
-    is_scored_on_request = False
+    curve_strengths = (0, 0.5, 1, 2, 4)
     counts: Tensor
     columns: Tensor
 
@@ -81,16 +79,16 @@ class Generator(Correction, nn.Module, ABC):
 
     def fit_on(self, train: Split, val: Split | None = None) -> Self:
         super().fit_on(train, val)
-        self._set_requested_settings()
+        self._set_requested_strength()
         return self
 
-    def _set_requested_settings(self) -> None:
-        """Set `requested_settings` to the recipe that was used, which depends on the data but not the seed.
+    def _set_requested_strength(self) -> None:
+        """Make the row's settings those of the recipe as it was used, which do not depend on the seed.
 
-        The strength is 0 after training fell back to `none`. It is recorded as 1, so that such a seed is
-        still averaged with the other seeds.
+        The strength is 0 after training fell back to `none`. It counts as 1, so that such a seed is still
+        averaged with the other seeds.
         """
-        self.requested_settings = {"strength": self.strength or 1.0} | self.settings
+        self._before_fit = {} if self.strength else {"strength": 1.0}
 
     def read_tables(self, train: Split) -> dict[str, Tensor]:
         """Return the cache's tables that the generator keeps as buffers, so that its file needs no cache."""
@@ -136,7 +134,7 @@ class Generator(Correction, nn.Module, ABC):
         reads_no_features = self.recipe.region == "none" or (self.header and not self.header.feature_width)
         return frozenset() if reads_no_features else frozenset({f"{self.recipe.region}_features"})
 
-    @property
+    @property  # type: ignore[misc]
     def settings(self) -> dict[str, Any]:
         splits = [name for name in FITTED_SPLITS if self.lineage and name in self.lineage.splits]
         return self.recipe.model_dump() | {"splits": "+".join(splits)}
@@ -197,27 +195,16 @@ class Generator(Correction, nn.Module, ABC):
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> Self:
         generator = super().from_bytes(data, origin)
-        generator._set_requested_settings()
+        generator._set_requested_strength()
         return generator
 
-    def _stored_keys(self) -> dict[str, str]:
-        """Map each key of the state dict to its name in the file."""
-        stored = {key: key for key in self.state_dict()}
-        for prefix, stored_prefix in self.stored_names.items():
-            stored |= {
-                key: stored_prefix + key.removeprefix(prefix) for key in stored if key.startswith(prefix)
-            }
-        return stored
-
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        state = self.state_dict()
-        tensors = {stored: state[key] for key, stored in self._stored_keys().items()}
         fields: dict[str, Any] = {"recipe": self.recipe.model_dump(), "tables": self.table_names}
         if self.changes:
             fields["changes"] = [change._asdict() for change in self.changes]
         if self.graph_rules:
             fields["graph_rules"] = self.graph_rules.model_dump()
-        return tensors, fields
+        return self.state_dict(), fields
 
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Any:
@@ -229,7 +216,7 @@ class Generator(Correction, nn.Module, ABC):
             return None
         generator = kind(kind.recipe.model_validate(upgraded_recipe(fields["recipe"])), fields["seed"])
         generator.initialise(Header(**fields["header"]), {name: tensors[name] for name in fields["tables"]})
-        generator.load_state_dict({key: tensors[stored] for key, stored in generator._stored_keys().items()})
+        generator.load_state_dict({upgraded_name(name): tensor for name, tensor in tensors.items()})
         generator.changes = [
             ChangedPredicates(*(change[name] for name in ChangedPredicates._fields))
             for change in fields.get("changes", ())

@@ -1,7 +1,6 @@
 """Recipe `paper`: the networks of `bgan.py`, fitted on a cache and applied to its pairs."""
 
 from functools import partial
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +31,6 @@ class PaperGenerator(Generator):
 
     method = "sbg-paper"
     recipe: PaperRecipe = PaperRecipe()
-    stored_names: ClassVar = {"network.": ""}
     feature_moments: Tensor
     frequency_keys: Tensor
     frequency_rows: Tensor

@@ -20,7 +20,7 @@ def run_iterations(generator: Generator, start_bgan: Callable[[], Bgan], batches
     iterations, device = generator.recipe.iterations, generator.counts.device
     interval = math.ceil(iterations / _HISTORY_POINTS)
     # The generator's weights were drawn with its seed. The critic's must differ, so it gets another.
-    with seeded(generator.seed + 1, device):
+    with seeded(generator.seed + 1, device), torch.enable_grad():
         bgan = start_bgan()
         step: Callable[[Batch], torch.Tensor] = bgan.train_one_iteration
         if device.type == "cuda":

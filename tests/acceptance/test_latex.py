@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from sbg.evaluate import evaluate
-from support.outputs import Sharpened, make_header, write_cache
+from support.outputs import Sharpened, make_header, with_rows, write_cache
 
 pytestmark = pytest.mark.acceptance
 
@@ -47,15 +47,17 @@ def folders(tmp_path_factory):
             correction.remarks = []
         results = evaluate(write_cache(root / f"{task}.zarr", header), own)
         # A paper shows one row of each baseline, which makes seven rows for a model.
-        results = replace(results, scores=[scores for scores in results.scores if "@" not in scores.method])
+        results = with_rows(results, lambda row: None if "@" in row.method else row)
         for index, model in enumerate(MODELS):
             replace(results, model=model).save(root / f"{task}-{index}")
     names = {METHODS[0]: ODD, METHODS[1]: "W" * 60, METHODS[2]: "mw" * 9}
-    scores = [
-        replace(each, method=names.get(each.method, each.method), exact_k=dict.fromkeys(each.ranks, 60))
-        for each in results.scores
-    ]
-    replace(results, model=f"{ODD} {'M' * 70}", scores=scores).save(root / "odd")
+    odd = with_rows(
+        results,
+        lambda row: replace(
+            row, method=names.get(row.method, row.method), exact_k=dict.fromkeys(row.ranks, 60)
+        ),
+    )
+    replace(odd, model=f"{ODD} {'M' * 70}").save(root / "odd")
     return root
 
 

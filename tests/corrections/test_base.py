@@ -73,20 +73,78 @@ def test_a_seed_decides_a_fit_and_the_callers_random_state_is_kept(toy_cache):
     assert (np.random.get_state()[1].tolist(), random.getstate()) == before[1:]
 
 
-def test_settings_are_the_plain_attributes_before_the_fit(toy_cache):
-    correction = Noisy()
-    correction.widths = [8, 4]
-    assert correction.fit_on(*fitting_splits(toy_cache)).settings == {"scale": 0.5, "widths": "[8, 4]"}
+class Configured(Plain):
+    scale, weights = 0.5, None
+
+    def __init__(self, option=None, seed=0, **further):
+        self.seed, self.folder = seed, f"run {seed}"
+
+    def fit(self, train, val):
+        self.scale, self.weights = 7, torch.rand(3)
 
 
-@pytest.mark.parametrize("kind", [Noisy, Plain, Uncorrected, Reweight, Dlfe, LogitAdjust])
+def test_settings_are_the_arguments_and_class_attributes_before_the_fit(toy_cache):
+    correction = Configured([8, 4], seed=3, depth=2)
+    correction.scale = 0.25
+    correction.fit_on(*fitting_splits(toy_cache))
+    assert correction.requested_settings() == {"scale": 0.25, "option": "[8, 4]", "depth": 2}
+
+
+def scaled(factor):
+    return lambda value: factor * value
+
+
+def linear(seed):
+    torch.manual_seed(seed)
+    return nn.Linear(2, 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: Path(f"file{value}"),
+        lambda value: np.eye(100)[50 + value].repeat(50),
+        lambda value: {"nested": [torch.eye(2000)[1000 + value]]},
+        lambda value: SimpleNamespace(depth=value),
+        lambda value: [torch.relu, torch.tanh][value],
+        lambda value: [nn.ReLU, nn.Tanh][value],
+        lambda value: partial(scaled, value),
+        lambda value: {"a", "b", value},
+        lambda value: [float("nan"), float("inf")][value],
+        scaled,
+        linear,
+    ],
+)
+def test_seeds_join_only_if_a_setting_of_any_type_is_equal(toy_cache, make):
+    given = [Configured(make(value), seed) for seed, value in enumerate([0, 1, 0])]
+    rows = [method for method in evaluate(toy_cache, given).methods.values() if not method.is_baseline]
+    assert [[scores.seed for scores in method.seeds] for method in rows] == [[0, 2], [1]]
+
+
+class Network(sbg.Correction, nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(6, width), nn.Dropout(), nn.Linear(width, 5))
+        self.scale, self.shift = nn.Parameter(torch.rand(5)), nn.Buffer(torch.zeros(5))
+
+    def fit(self, train, val):
+        self.shift, self.order = torch.rand(5), np.argsort(train.counts.numpy())[::-1]
+
+    def score(self, pairs):
+        return (self.layers(pairs.logits) * self.scale + self.shift).exp()[:, self.order.tolist()]
+
+
+@pytest.mark.parametrize(
+    "kind", [Noisy, partial(Network, 7), Plain, Uncorrected, Reweight, Dlfe, LogitAdjust]
+)
 def test_a_saved_correction_scores_as_before(toy_cache, tmp_path, kind):
     fitted = kind().fit_on(*fitting_splits(toy_cache))
     fitted.save(str(tmp_path / "saved"))
-    loaded, pairs = kind.load(str(tmp_path / "saved")), some_pairs(toy_cache)
+    loaded, pairs = type(fitted).load(str(tmp_path / "saved")), some_pairs(toy_cache)
     assert torch.equal(loaded.score(pairs), fitted.score(pairs))
-    for name in ("method", "remarks", "history", "lineage", "settings", "strength", "is_fitted"):
+    for name in ("method", "remarks", "history", "lineage", "strength", "is_fitted"):
         assert getattr(loaded, name) == getattr(fitted, name)
+    assert loaded.requested_settings() == fitted.requested_settings()
 
 
 def test_what_could_not_be_loaded_again_is_not_saved(toy_cache, tmp_path):
@@ -95,7 +153,8 @@ def test_what_could_not_be_loaded_again_is_not_saved(toy_cache, tmp_path):
     saved = path.read_bytes()
     for value, cause in [
         (nn.Linear(1, 1), "define `build`, and create the module there"),
-        (Path(), "Plain.extra cannot be saved"),
+        ([torch.ones(1)], "Plain.extra cannot be saved"),
+        (torch.eye(2).to_sparse(), "Plain.extra cannot be saved"),
     ]:
         correction.extra = value
         with pytest.raises(UserError, match=cause):
@@ -179,14 +238,14 @@ def test_a_fitted_correction_is_called_on_a_models_full_features(tmp_path):
 
 
 def test_a_correction_that_is_a_module_keeps_its_own_forward(toy_cache):
-    class Network(sbg.Correction, nn.Module):
+    class Squaring(sbg.Correction, nn.Module):
         def forward(self, probabilities):
             return probabilities**2
 
         def score(self, pairs):
             return self(pairs.probabilities)
 
-    assert evaluate(toy_cache, [network := Network()]).methods["Network"].mean(("R", 50)) > 0
+    assert evaluate(toy_cache, [network := Squaring()]).methods["Squaring"].mean(("R", 50)) > 0
     assert not network.training
 
 

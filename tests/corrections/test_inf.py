@@ -95,7 +95,7 @@ def test_its_name_adds_a_row_that_stays(sbg, refused):
     after = pd.read_csv("results/metrics.csv")
     assert set(after["method"]) - set(before["method"]) == {"inf", "inf@val"}
     pd.testing.assert_frame_equal(after[: len(before)], before)
-    assert "inf is kept from an earlier run" in sbg("eval", "--no-report")
+    sbg("eval", "--no-report")
     pd.testing.assert_frame_equal(pd.read_csv("results/metrics.csv"), after)
     assert 'needs --method is "inf"' in refused("eval", "--method", "reweight")
 

@@ -51,7 +51,7 @@ def test_the_tuned_row_is_the_best_on_val(cache, kind):
         1,
         {"train"},
     )
-    assert (tuned.method, set(tuned.lineage.splits)) == (f"{kind.method}@val", {"train", "val"})
+    assert set(tuned.lineage.splits) == {"train", "val"}
 
 
 def test_the_test_split_has_no_say_in_any_strength(cache, tmp_path):
@@ -59,9 +59,7 @@ def test_the_test_split_has_no_say_in_any_strength(cache, tmp_path):
     other = write_split(other.location, HEADER, "test", draw_images(HEADER, 9, 500, skill=9))
     first, second = (evaluate(each, [Inf()]) for each in (cache, other))
     assert list(first.methods) == [*BASELINE_ROWS, "inf", "inf@val"]
-    assert [first.record_of(row)["settings"] for row in first.scores] == [
-        second.record_of(row)["settings"] for row in second.scores
-    ]
+    assert [row.lineage.settings for row in first.records] == [row.lineage.settings for row in second.records]
 
 
 def test_inf_at_strength_zero_is_the_model(cache):
@@ -91,5 +89,5 @@ def test_a_users_correction_gets_the_same_search_and_its_costs_are_kept(cache, t
 def test_a_search_needs_a_strength(cache):
     correction = Lift()
     correction.strength = None
-    with pytest.raises(UserError, match="but no `strength`"):
+    with pytest.raises(UserError, match="has no strength"):
         evaluate(cache, [correction])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sbg.evaluate import Results, evaluate
-from support.outputs import Sharpened, draw_image, make_header, write_split
+from support.outputs import Sharpened, draw_image, make_header, with_rows, write_split
 
 HEADER = make_header("sgcls")
 
@@ -48,8 +48,7 @@ def test_an_impossible_k_is_refused(cache, refused, tmp_path, k):
 
 def test_a_kept_row_has_no_value_for_what_it_was_not_scored_at(cache, tmp_path):
     first = evaluate(cache, [Sharpened(HEADER)], out=tmp_path, report=False)
-    without_imr = [replace(row, ranks={"graph": row.ranks["graph"]}) for row in first.scores]
-    replace(first, scores=without_imr).save(tmp_path)
+    with_rows(first, lambda row: replace(row, ranks={"graph": row.ranks["graph"]})).save(tmp_path)
     results = evaluate(cache, out=tmp_path, ks=[1000], keep_methods=True)
     own = pd.read_csv(tmp_path / "metrics.csv").query("method == 'own'").set_index(["metric", "k"])["value"]
     assert own["R", 100] == pytest.approx(first.methods["own"].mean(("R", 100)), abs=1e-4)

@@ -10,7 +10,7 @@ import pytest
 
 from sbg.errors import UserError
 from sbg.evaluate import Inf, Results, Selection, evaluate, join_results, paired_difference
-from support.outputs import Sharpened, draw_images, make_header, write_cache, write_split
+from support.outputs import Sharpened, draw_images, make_header, with_rows, write_cache, write_split
 
 HEADER = make_header()
 FILES = ("table.md", "table.tex", "table.csv", "table_differences.csv")
@@ -131,14 +131,45 @@ def test_a_name_with_other_settings_is_not_averaged(root, runs):
     other = evaluate(root / "c/cache.zarr", [Sharpened(HEADER, strength=2)])
     table = joined(with_entries(runs[0], train_seed=0), with_entries(other, train_seed=1))
     assert table.frame["method"].tolist()[-2:] == ["own (0)", "own (1)"]
-    assert "own (0) was scored on only 1 of the 2 relation models of toy." in table.caveats
+    assert any(
+        "own (0) was scored on only 1 of the 2 relation models of toy." in line for line in table.caveats
+    )
+
+
+def test_a_row_that_some_models_lack_is_compared_only_on_the_others(root, runs):
+    idle = Sharpened(HEADER, "idle", strength=0)
+    best = evaluate(root / "c/cache.zarr", [idle])
+    models = with_entries(runs[0], train_seed=0), with_entries(best, train_seed=1)
+    table = joined(*models, rows=["none", "idle"], metrics=["R@50"], baseline="none")
+    frame = table.frame.set_index("method")
+    assert frame.loc["idle", "predcls R@50"] > frame.loc["none", "predcls R@50"] + 1
+    assert frame.loc["idle", "predcls R@50 difference"] == 0
+    assert not table.differences["value"].any()
+    assert "**" not in table.markdown
+
+
+def test_the_differences_grow_in_step_with_the_models(runs):
+    def size(count):
+        models = (replace(runs[0], model=f"m{index}", caveats=[f"Note {index}."]) for index in range(count))
+        return len(joined(*models, rows=["none", "reweight", "own"]).differences.to_csv())
+
+    assert size(9) < 2.3 * size(5)
+
+
+def test_results_with_other_image_ids_are_paired(runs):
+    truth = runs[2].ground_truth
+    renumbered = replace(truth, image_ids=tuple(f"other {name}" for name in truth.image_ids))
+    table = joined(
+        runs[0], replace(runs[2], model="b", ground_truth=renumbered), rows=["none"], baseline="toy/none"
+    )
+    assert table.frame["predcls R@50 difference"].notna().tolist() == [False, True]
 
 
 def test_rows_models_and_test_sets_are_renamed(runs):
-    scores = [replace(row, method=row.method.replace("own", "a=1")) for row in runs[0].scores]
+    renamed = with_rows(runs[0], lambda row: replace(row, method=row.method.replace("own", "a=1")))
     elsewhere = replace(runs[1], model="far", test_set="x", ground_truth_digest="x", dataset=None)
     renames = ["a=1=Ours (a=1)", "toy=Toy", "far/none=Plain", "set 2=Other"]
-    frame = joined(replace(runs[0], scores=scores), elsewhere, rows=["none", "a=1"], rename=renames).frame
+    frame = joined(renamed, elsewhere, rows=["none", "a=1"], rename=renames).frame
     assert [
         [model, test_set.split()[0], method] for model, test_set, method in frame.iloc[:, :3].to_numpy()
     ] == [
@@ -206,7 +237,7 @@ def test_quoted_rows_are_marked_and_never_compete(root, runs, sbg, tmp_path, tex
     markdown = (tmp_path / "table.md").read_text(encoding="utf-8")
     assert "| toy | =TDE† | 99.5 | - |" in markdown
     assert any("**" in line.split(" | ")[2] for line in markdown.splitlines() if line.startswith("| toy"))
-    assert all("toy/=TDE: Tang, 2020." in (tmp_path / name).read_text(encoding="utf-8") for name in FILES)
+    assert all("toy/=TDE: Tang, 2020." in (tmp_path / name).read_text(encoding="utf-8") for name in FILES[:3])
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_its_row_outlives_the_next_eval_without_its_code_being_run(sbg, file):
     before = rows()
     sbg("train-bgan", "--iterations", 2)
     for _ in range(2):
-        assert "mine is kept from an earlier run" in sbg("eval")
+        sbg("eval")
     pd.testing.assert_frame_equal(rows(), before)
     assert "sbg-balanced" in set(rows("differences.csv")["baseline"])
     assert Path("ran").read_text() == "x"
@@ -75,21 +75,11 @@ def test_its_row_outlives_the_next_eval_without_its_code_being_run(sbg, file):
 
 def test_seeds_of_separate_runs_join_one_row_until_the_code_changes(sbg, file):
     sbg(*EVAL, *METHOD, "--seed", 1, "--seed", 2)
-    assert "mine with seed 1 is kept" in sbg(*EVAL, *METHOD, "--seed", 2, "--seed", 3)
+    sbg(*EVAL, *METHOD, "--seed", 2, "--seed", 3)
     assert rows("summary.csv")["seeds"].tolist() == [3]
     file.write_text(MINE.replace("1 + 3", "1 + 2"))
-    sbg(*EVAL, *METHOD)
+    assert "mine with seed 1 is left out" in sbg(*EVAL, *METHOD)
     assert set(rows()["seed"]) == {0}
-
-
-def test_a_row_does_not_outlive_its_file(sbg, refused, file):
-    sbg(*EVAL, *METHOD)
-    file.write_text(MINE.replace("1.5", "0.5"))
-    line = refused("table", "results")
-    assert "my idea.py has changed" in line
-    assert "`sbg eval --no-report --method 'my idea.py:Mine'`" in line
-    assert "mine is left out" in sbg(*EVAL)
-    assert rows().empty
 
 
 @pytest.mark.parametrize("split", ["train", "val", "test"])
@@ -105,7 +95,7 @@ def test_a_row_does_not_outlive_a_split(sbg, split):
 @pytest.mark.parametrize(
     ("scores", "cause"),
     [
-        ("pairs.logits.softmax(1)", "shape (12, 6); return shape (12, 5)"),
+        ("pairs.logits.softmax(1)", "shape (960, 6); return shape (960, 5)"),
         ("pairs.logits[:, 1:]", "negative or not finite"),
         ("pairs.probabilities / 0", "negative or not finite"),
         ("pairs.probabilities * torch.nan", "negative or not finite"),
@@ -192,10 +182,9 @@ SETTINGS = """
 import sbg
 
 class Mine(sbg.Correction):
-    steps, is_on, label, widths, path, strength = 1, False, "a", (1, 2), None, 1
+    steps, is_on, label, widths, path, strength, width = 1, False, "a", (1, 2), None, 1, 4
 
     def __init__(self, rate=0.1, seed=0):
-        self.width = 4
         self.derived = [rate, self.width * self.steps, seed]
 
     def score(self, pairs):
@@ -224,10 +213,12 @@ def test_set_reaches_attributes_and_arguments_before_anything_is_derived_from_th
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--set", "stepz=1"], 'has no setting \'stepz\'; it has "derived", "is_on"'),
+        (["--set", "stepz=1"], "has no setting 'stepz'; it has \"is_on\""),
         (["--set", "steps=many"], "give a number"),
         (["--set", "is_on=2"], "give true or false"),
         (["--set", "seed=2"], "has no setting 'seed'"),
+        (["--set", "steps=1", "--set", "steps=2"], "gives steps twice"),
+        (["--set", "derived=1"], "has no setting 'derived'"),
         (["--set", "steps"], "give KEY=VALUE"),
         (["--name", "reweight"], "like a built-in"),
         (["--name", "both", "--method", "inf"], "exactly one --method"),
@@ -251,22 +242,31 @@ def test_a_subclass_has_its_own_name_unless_its_parent_chose_one(file):
 
 def test_a_namesake_from_another_class_does_not_replace_a_row(sbg, file):
     file.write_text(MINE + "class Mild(Mine):\n    power = 0.1\n")
-    for name, other in [("Mine", None), ("Mild", "Mine"), ("Mine", "Mild")]:
+    for name in ("Mine", "Mild", "Mine"):
         sbg(*EVAL, "--method", f"{file}:{name}")
-        assert methods() == ["mine", *[f"mine (my idea.py:{other})"] * bool(other)]
+    assert methods() == ["mine (class=Mine, power=1.5)", "mine (class=Mild, power=0.1)"]
+    Path("other.py").write_text(MINE.replace("3 *", "2 *"))
+    sbg(*EVAL, "--method", "other.py:Mine", "--seed", 1)
+    assert len(methods()) == 3
+    assert methods()[0] == "mine (class=Mine, file=../other.py, power=1.5)"
 
 
-def test_runs_that_end_together_keep_each_others_rows(monkeypatch):
-    both_have_scored, record_of = threading.Barrier(2), stage.record_of
+def test_a_name_with_other_settings_keeps_the_earlier_row(sbg):
+    for power in (1, 2):
+        sbg(*EVAL, *METHOD, "--name", "a@b", "--set", f"power={power}")
+    assert methods() == ["a@b (power=2.0)", "a@b (power=1.0)"]
 
-    def waiting(row, *others):
-        if row.is_scored_on_request:
-            both_have_scored.wait(timeout=60)
-        return record_of(row, *others)
 
-    monkeypatch.setattr(stage, "record_of", waiting)
-    rivals = [Sharpened(Cache("cache.zarr").header, name) for name in "ab"]
-    run = partial(stage.evaluate, "cache.zarr", out="results", report=False, keep_methods=True)
+def test_runs_that_end_together_keep_each_others_rows():
+    both_are_scoring = threading.Barrier(2)
+
+    class Waiting(Sharpened):
+        def score(self, pairs):
+            both_are_scoring.wait(timeout=60)
+            return super().score(pairs)
+
+    rivals = [Waiting(Cache("cache.zarr").header, name) for name in "ab"]
+    run = partial(stage.evaluate, "cache.zarr", out="results", report=False)
     with ThreadPoolExecutor() as pool:
         list(pool.map(run, [rivals[:1], rivals[1:]]))
     assert sorted(methods()) == ["a", "b"]

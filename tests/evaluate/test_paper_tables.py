@@ -20,6 +20,7 @@ from support.outputs import (
     draw_images,
     make_header,
     probabilities,
+    with_rows,
     write_cache,
     write_split,
 )
@@ -90,7 +91,7 @@ def test_the_users_groups_reach_every_output_as_text(folder, sbg, tmp_path):
 
     sbg("table", tmp_path, "--out", tmp_path, "--metric", f"{name}-mR@50")
     assert r"PredCls =\<b\>\_100%-mR@50" in (tmp_path / "table.md").read_text()
-    assert r"\textgreater{}\_100\%-mR" in (tmp_path / "table.tex").read_text().replace(r"\penalty100{}", "")
+    assert r"\textgreater{}\_100\%-mR" in (tmp_path / "table.tex").read_text().replace(r"\penalty9999{}", "")
     stored = pd.read_csv(tmp_path / "table.csv")
     assert stored.iloc[0, 2] == pytest.approx(
         Results.load(folder).scores[0].by_predicate("mR", 50)[[0, 2]].mean(), abs=1e-4
@@ -177,15 +178,19 @@ def test_a_model_without_a_mistake_has_no_confusions(tmp_path):
     assert "Commonest" not in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_a_kept_row_has_the_confusions_that_its_tallies_hold(folder, results, tmp_path):
+def test_a_kept_row_has_the_confusions_that_its_tallies_hold(folder, tmp_path):
     def again():
         return evaluate(folder / "cache.zarr", out=tmp_path, report=False, keep_methods=True)
 
-    shutil.copy(folder / "tallies.npz", tmp_path)
-    again()
+    evaluate(
+        folder / "cache.zarr", [Sharpened(HEADER, seed=seed) for seed in range(3)], out=tmp_path, report=False
+    )
+    results = again()
     for name in ("confusions.csv", "groups.csv", "means.csv"):
         assert (tmp_path / name).read_bytes() == (folder / name).read_bytes()
-    replace(results, scores=[replace(each, predictions=None) for each in results.scores]).save(tmp_path)
+    with_rows(results, lambda row: replace(row, predictions=None) if row.method == "own" else row).save(
+        tmp_path
+    )
     assert any('scored "own", and did not save which' in note for note in again().notes)
     assert "own" not in set(pd.read_csv(tmp_path / "confusions.csv")["method"])
     assert "own" in set(pd.read_csv(tmp_path / "groups.csv")["method"])
@@ -246,12 +251,12 @@ def test_the_best_are_bold_as_they_are_shown(results):
         """With a row for each number of missed relations, and accuracies a fraction of a point apart."""
         rows = np.flatnonzero(results.ground_truth.is_distinct)
         ranks = [np.isin(np.arange(len(results.ground_truth.images)), rows[:count]) for count in misses]
-        first = results.scores[0]
-        scores = [
-            replace(first, method=f"{name}{count}", ranks=first.ranks | {"predicate": each})
-            for count, each in zip(misses, ranks, strict=True)
-        ]
-        return replace(results, model=name, scores=scores)
+        (first, *_), records = results.records, []
+        for count, each in zip(misses, ranks, strict=True):
+            scores = replace(first.scores, ranks=first.scores.ranks | {"predicate": each})
+            key = first.key.model_copy(update={"name": f"{name}{count}"})
+            records.append(first.model_copy(update={"key": key, "scores": scores}))
+        return replace(results, model=name, records=records)
 
     def bold(*models, **options):
         table = joined(*models, metrics=["Acc@1"], **options)
@@ -271,8 +276,9 @@ def test_the_best_are_bold_as_they_are_shown(results):
 
 
 def test_a_metric_is_shown_for_the_tasks_that_have_it(results):
-    scores = [replace(each, ranks={"graph": each.ranks["graph"]}) for each in results.scores]
-    sgdet = replace(results, task="sgdet", scores=scores)
+    sgdet = replace(
+        with_rows(results, lambda row: replace(row, ranks={"graph": row.ranks["graph"]})), task="sgdet"
+    )
     assert joined(sgdet, results, metrics=["Acc@1", "R@20"]).frame.columns[2:].tolist() == [
         "predcls Acc@1",
         "predcls R@20",
@@ -284,7 +290,7 @@ def test_a_metric_is_shown_for_the_tasks_that_have_it(results):
 def test_a_table_that_is_taller_than_a_page_says_so(results):
     keys = [f"R@{k}" for k in range(1, 100)]
     assert any("taller than a page" in note for note in joined(results, metrics=keys).notes)
-    assert joined(results).notes == joined(results).caveats
+    assert not any("taller than a page" in note for note in joined(results).notes)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -69,7 +69,8 @@ def test_the_report_marks_the_best_sets_code_and_keeps_its_tables_narrow(run, tm
     assert page.index("What own 0 fixed") < page.index("Commonest confusions")
     assert max(heading.count("</th>") for heading in page.split("</thead>")) == 6
     differences = page.partition("Is a difference real?")[2].partition("<h2>")[0]
-    assert differences.count("[") == len(results.methods) * (len(results.methods) - 1) // 2
+    assert differences.count("[") == 2 * (len(results.methods) - 1)
+    assert f"minus {results.best_baseline.name}" in differences
 
 
 def test_figures_show_names_as_they_are(run):
@@ -78,10 +79,15 @@ def test_figures_show_names_as_they_are(run):
     assert labels(run[0] / "training.svg") >= {"loss", "val A"}
 
 
+def test_the_tradeoff_names_the_best_row(run):
+    best = run[2].summary().set_index("method")["A@100"].idxmax()
+    assert f"best A@100: {best}" in labels(run[0] / "tradeoff.svg")
+
+
 def test_examples_are_what_they_claim(run):
     _, cache, results = run
     before, after = results.scores[0], results.scores[-1]
-    fixed, broke = find_changes(cache, "test", Sharpened(HEADER), before, after)
+    fixed, broke = find_changes(results, cache.annotations("test"), after)
     assert (
         fixed.num_relations - broke.num_relations
         == (after.ranks["graph"] < 100).sum() - (before.ranks["graph"] < 100).sum()
@@ -103,7 +109,7 @@ def test_many_predicates_are_drawn_in_bins(tmp_path):
 def test_the_terminal_gets_no_control_characters(tmp_path, capsys):
     header = make_header(predicates=[*NAMES[:2], NAMES[-1]], model="[red]a\x1b[2J")
     cache = write_split(tmp_path / "cache.zarr", header, "test", draw_images(header, 2))
-    show_results(evaluate(cache), tmp_path)
+    show_results(evaluate(cache), "")
     printed = capsys.readouterr().out
     assert "[red]a [2J" in printed
     assert "\x1b" not in printed

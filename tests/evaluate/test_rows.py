@@ -1,5 +1,6 @@
 """A row is one method with one set of settings, scored on its own."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -67,6 +68,63 @@ def test_no_correction_changes_what_another_sees(cache):
     alone = score_parts(HEADER, cache.parts("test"), others)
     after = score_parts(HEADER, cache.parts("test"), [Vandal(HEADER, "vandal"), *others])[1:]
     assert list(map(dict, after)) == list(map(dict, alone))
+
+
+class Remembering(Correction):
+    def __init__(self, power):
+        self.power = power
+
+    def score(self, pairs):
+        return pairs.memo.setdefault("scores", pairs.probabilities * torch.arange(1, 13) ** self.power)
+
+
+def test_two_instances_of_a_class_share_no_memo(cache):
+    together = score_parts(HEADER, cache.parts("test"), [Remembering(0), Remembering(3)])[1]
+    assert dict(together) == dict(score_parts(HEADER, cache.parts("test"), [Remembering(3)])[0])
+
+
+def test_the_seed_reaches_a_score_that_draws_random_numbers(cache):
+    class Drawing(Correction):
+        def __init__(self, seed):
+            self.seed = seed
+
+        def score(self, pairs):
+            return pairs.probabilities * torch.rand_like(pairs.probabilities) * np.random.rand(12)
+
+    first, again, other = (
+        evaluate(cache, [Drawing(seed)]).scores[-1].ranks["ng"].tolist() for seed in (0, 0, 1)
+    )
+    assert first == again != other
+
+
+def test_a_users_class_is_scored_only_at_the_strengths_that_are_named(cache, tmp_path):
+    tried = set()
+
+    class Mix(Correction):
+        strength, tuning_strengths = 0.5, np.linspace(0, 1, 3)
+
+        def score(self, pairs):
+            tried.add(self.strength)
+            return pairs.probabilities * torch.arange(1, 13) ** (self.strength / 4)
+
+    results = evaluate(cache, [Mix()], out=tmp_path, strengths=[0.25])
+    assert tried == {0, 0.25, 0.5, 1}
+    assert any("the largest of its `tuning_strengths`" in note for note in results.notes)
+
+
+@pytest.mark.parametrize(("tuning", "strengths"), [((), [0]), ((0, 1, 2), [])])
+def test_a_strength_that_only_the_fit_reads_is_refused(cache, tuning, strengths):
+    class Early(Correction):
+        strength, tuning_strengths = 1.0, tuning
+
+        def fit(self, train, val):
+            self.weights = (train.counts + 1.0) ** -self.strength
+
+        def score(self, pairs):
+            return pairs.probabilities * self.weights
+
+    with pytest.raises(UserError, match=r"read `self\.strength` in `score`"):
+        evaluate(cache, [Early()], strengths=strengths)
 
 
 @pytest.mark.parametrize("name", ["none", "reweight", "Reweight ", "dlfe", "sbg-balanced", "sbg-paper@2"])
@@ -183,4 +241,5 @@ def test_a_seed_that_fell_back_to_none_stays_in_the_mean(tmp_path, monkeypatch):
     trained = [train_bgan(cache, seed=seed, iterations=1) for seed in (0, 1)]
     for generators in (trained, load_generators(cache), [trained[0], load_generators(cache)[1]]):
         assert [generator.strength for generator in generators] == [0, 1]
-        assert len(evaluate(cache, generators).methods["sbg-balanced"].seeds) == 2
+        methods = evaluate(cache, generators, strengths=[0, 2]).methods
+        assert [len(methods[f"sbg-balanced{at}"].seeds) for at in ("", "@0", "@2")] == [2, 2, 2]

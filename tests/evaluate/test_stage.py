@@ -42,10 +42,13 @@ def test_the_command_writes_the_same_bytes_twice(cache, sbg, tmp_path):
         printed = sbg("eval", "--cache", cache.location, "--out", tmp_path / name)
     files = sorted(path.name for path in (tmp_path / "first").iterdir() if path.name != ".sbg-lock")
     assert files == sorted([*TABLES, "per_predicate.svg", "report.html", "run.json", "tradeoff.svg"])
-    for name in set(files) - {"run.json"}:  # It holds the command, with its --out, and the times.
+    for name in set(files) - {
+        "run.json",
+        "tallies.npz",
+    }:  # They hold the command, with its --out, and the times.
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
     assert "mR@50/100" in printed
-    assert "chosen on val." in printed
+    assert "chosen on val." in (tmp_path / "first/report.html").read_text()
 
     lines = (tmp_path / "first" / "metrics.csv").read_text().splitlines()
     assert lines[0] == "model,method,seed,task,split,metric,k,value,ci_low,ci_high"

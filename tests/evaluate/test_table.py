@@ -61,9 +61,9 @@ def test_only_caches_with_equal_ground_truth_are_paired(folders, sbg, tmp_path):
     differences = pd.read_csv(tmp_path / "table_differences.csv")
     assert set(differences["model"]) | set(differences["baseline_model"]) == {"motif", "rtpb"}
     assert "cannot be compared with each other" in printed
-    row = differences.query("model == 'rtpb' and baseline == 'own' and metric == 'headline'")
+    row = differences.query("model == 'rtpb' and baseline == 'none' and metric == 'headline'")
     expected = paired_difference(
-        Results.load(folders / "rtpb").scores, Results.load(folders / "motif").scores[1:]
+        Results.load(folders / "rtpb").scores, Results.load(folders / "motif").scores[:1]
     )
     assert row[["value", "ci_low", "ci_high"]].to_numpy()[0] == pytest.approx(expected, abs=1e-4)
 

@@ -1,4 +1,4 @@
-"""A saved fit and a kept row last as long as the files behind them, and no longer."""
+"""A row stays in the tables as long as the files behind it are unchanged, and is never deleted unasked."""
 
 import json
 import shutil
@@ -8,17 +8,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import xxhash
 from safetensors.numpy import save_file
 
+import sbg as sbg_package
 from sbg.evaluate import evaluate
-from sbg.evaluate.kept_rows import edited_file
 from support.toy_outputs import PREDICATES, write_toy_cache
 
 pytestmark = pytest.mark.usefixtures("in_toy_folder")
 
 MINE = """
-import os, sys, numpy, torch, sbg
+import sys, numpy, torch, sbg
 from pathlib import Path
 from safetensors.torch import load_file
 from helper import POWER
@@ -26,7 +25,8 @@ from parts.inner import SCALE
 sys.path.append(str(Path(__file__).parents[1] / "library"))
 
 class Mine(sbg.Correction):
-    method, rate = "mine", 1.0
+    method, rate, table, checkpoint = "mine", 1.0, "table.safetensors", "best.pt"
+    depends_on = ["prior.npy"]
 
     def build(self):
         self.layer = torch.nn.Linear(5, 5)
@@ -37,7 +37,8 @@ class Mine(sbg.Correction):
         import far
         self.build()
         self.weights = (train.counts.float() + SCALE) ** -POWER * torch.tensor(numpy.load("prior" + ".npy"))
-        self.weights *= load_file("table.safetensors")["values"] * float(os.environ.get("MY_FACTOR", far.ONE))
+        self.weights *= load_file(self.table)["values"] * far.ONE
+        torch.save(self.layer.state_dict(), self.checkpoint)
 
     def score(self, pairs):
         import late
@@ -83,37 +84,112 @@ def table(folder="results"):
     return pd.read_csv(f"{folder}/summary.csv", index_col="method")
 
 
-def test_exactly_the_users_files_are_watched(sbg):
-    for _ in ("fitted", "reused"):
-        sbg(*METHOD)
-        watched = json.loads(Path("results/run.json").read_text())["rows"][-1]["files"]
-        # torch may read the source of the calls on the stack, which here are the tests'.
-        watched = [name for name in watched if not name.startswith("../../")]
-        assert set(watched) == {
+def test_a_row_depends_on_its_modules_and_on_the_files_that_it_declares(sbg):
+    for seed in (0, 1, 2):
+        sbg(*METHOD, "--seed", seed)
+        files = json.loads(Path("results/run.json").read_text())["rows"][-1]["files"]
+        assert set(files) == {
             f"../{name}" for name in (*MODULES, "idea/mine.py", "prior.npy", "table.safetensors")
         }
+    assert (fits(), table().loc["mine", "seeds"]) == (3, 3)
     assert not {"helper", "parts", "parts.inner", "far", "late"} & set(sys.modules)
 
 
-def test_val_and_test_share_one_fit_and_a_reused_fit_gives_the_same_table(sbg):
-    sbg(*METHOD)
+def test_a_saved_fit_gives_the_same_row_without_a_fit(sbg, refused):
+    sbg(*METHOD, "--seed", 4, "--set", "rate=2", "--save-fit", "fit.safetensors")
     fitted = Path("results/metrics.csv").read_bytes()
-    assert "is not fitted again" in sbg(*METHOD, "--split", "val")
-    sbg(*METHOD)
+    load = *METHOD, "--load-fit", "fit.safetensors"
+    sbg(*load, "--fresh")
+    sbg(*load, "--seed", 4, "--set", "rate=2")
     assert (fits(), Path("results/metrics.csv").read_bytes()) == (1, fitted)
-    sbg(*METHOD, "--fresh")
-    assert fits() == 2
+    assert "was fitted with seed=4" in refused(*load, "--seed", 5)
+    assert "was fitted with rate=2.0" in refused(*load, "--set", "rate=3")
+    assert "holds one fit" in refused(*METHOD, "--save-fit", "x", "--seed", 0, "--seed", 1)
+    assert "is not a saved fit" in refused(*METHOD, "--save-fit", "table.safetensors")
+    assert fits() == 1
+    Path("fit.safetensors").unlink()
+    assert "fit.safetensors is gone" in sbg(*EVAL)
+
+
+def test_fits_of_two_versions_of_the_code_are_not_averaged(sbg):
+    for seed in (0, 1):
+        sbg(*METHOD, "--seed", seed, "--save-fit", f"fit{seed}")
+        write("idea/helper.py", f"POWER = {seed + 2}")
+    for seed in (0, 1):
+        sbg(*METHOD, "--load-fit", f"fit{seed}")
+    assert table().loc["mine", "seeds"] == 1
+
+
+def test_a_fit_that_cannot_be_saved_still_gives_its_row(refused):
+    write("idea/mine.py", MINE.replace("import far", "import far; self.parts = [torch.ones(1)]"))
+    assert "mine.parts cannot be saved" in refused(*METHOD, "--save-fit", "fit")
+    assert "mine" in table().index
 
 
 @pytest.mark.parametrize("name", [*MODULES, "idea/mine.py", "prior.npy", "table.safetensors"])
-def test_an_edit_of_any_of_them_ends_the_row_and_the_fit(sbg, refused, name):
+def test_after_an_edit_the_row_leaves_the_tables_until_the_edit_is_undone(sbg, name):
     sbg(*METHOD)
+    before, contents = table(), Path(name).read_bytes()
     edit(name)
-    assert f"{Path(name).name} has changed" in refused("table", "results")
-    assert "score it again with `sbg eval --no-report --method idea/mine.py:Mine`" in sbg(*EVAL)
+    line = f"{Path(name).name} has changed; score it again with `sbg {' '.join(METHOD)}`"
+    assert line in sbg("table", "results")
+    assert "mine" not in set(pd.read_csv("results/table.csv")["method"])
+    assert line in sbg(*EVAL)
     assert "mine" not in table().index
+    Path(name).write_bytes(contents)
+    sbg(*EVAL)
+    pd.testing.assert_frame_equal(table(), before)
+
+
+@pytest.mark.parametrize("out", ["results", "elsewhere/deep"])
+@pytest.mark.parametrize("cache", [(), ("--cache", "cache.zarr")])
+def test_results_are_checked_in_any_folder_but_a_copy_is_a_record(sbg, refused, out, cache):
+    sbg("train-bgan", "--iterations", 2)
+    sbg(*METHOD, "--out", out, *cache)
+    shutil.copytree(out, f"{out}-copy")
+    sbg("train-bgan", "--iterations", 2, "--seed", 1)
+    assert "sbg-balanced with seed 1 is in the cache but not in this table" in sbg("table", out, "--out", "t")
+    sbg("train-bgan", "--iterations", 3)
+    Path("idea/late.py").unlink()
+    edit("idea/helper.py")
+    printed = sbg("table", out, "--out", "t")
+    assert "sbg-balanced is left out, because generator sbg-balanced-seed0 was replaced" in printed
+    assert not {"mine", "sbg-balanced"} & set(pd.read_csv("t/table.csv")["method"])
+    shutil.rmtree("cache.zarr/val")
+    write_toy_cache("other.zarr", [("train", 9), ("val", 9)])
+    shutil.copytree("other.zarr/val", "cache.zarr/val")
+    assert f"--out {out}" in refused("table", out, "--out", "t")
+    assert "mine may be out of date, because helper.py has changed" in sbg(
+        "table", f"{out}-copy", "--out", "t"
+    )
+    assert {"mine", "sbg-balanced"} < set(pd.read_csv("t/table.csv")["method"])
+
+
+def test_a_folder_in_depends_on_counts_with_all_its_files(sbg, refused):
+    write("idea/mine.py", MINE.replace('["prior.npy"]', '["weights"]'))
+    assert "depends on weights, but there is no such file" in refused(*METHOD)
+    write("weights/epoch1", "1")
     sbg(*METHOD)
-    assert fits() == 2
+    write("weights/epoch2", "2")
+    assert "weights has changed" in sbg(*EVAL)
+
+
+def test_seeds_without_a_file_join_only_within_one_call():
+    def notebook_class():
+        names = {"sbg": sbg_package, "__name__": "a notebook"}
+        exec("class Ours(sbg.Correction):\n    def score(self, pairs): return pairs.probabilities", names)
+        return names["Ours"]
+
+    def scored(kind, *seeds):
+        corrections = [kind() for _ in seeds]
+        for correction, seed in zip(corrections, seeds, strict=True):
+            correction.seed = seed
+        results = evaluate("cache.zarr", corrections, out="results", report=False)
+        return [scores.seed for scores in results.methods["Ours"].seeds], len(results.left_out)
+
+    assert scored(notebook_class(), 0, 1) == ([0, 1], 0)
+    assert scored(notebook_class(), 2) == ([2], 2)
+    assert scored(None) == ([2], 2)
 
 
 def test_comments_docstrings_layout_and_a_move_do_not_count(sbg, tmp_path, monkeypatch):
@@ -123,51 +199,8 @@ def test_comments_docstrings_layout_and_a_move_do_not_count(sbg, tmp_path, monke
         Path(name).write_text(f"'About it.'\n\n{text}  # Why.\n", encoding="utf-8-sig", newline="\r\n")
     monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name} moved")))
     sbg("table", "results")
-    assert "mine is kept" in sbg(*EVAL)
-    sbg(*METHOD)
-    assert fits() == 1
-
-
-def test_other_settings_seeds_splits_and_variables_are_fitted_anew(sbg, monkeypatch):
-    sbg(*METHOD)
-    sbg(*METHOD, "--seed", 1)
-    sbg(*METHOD, "--name", "mine", "--set", "rate=2")
-    sbg(*METHOD)
-    monkeypatch.setenv("MY_FACTOR", "3")
-    sbg(*METHOD)
-    write_toy_cache("other.zarr", [("train", 9), ("val", 9)])
-    shutil.rmtree("cache.zarr/val")
-    shutil.copytree("other.zarr/val", "cache.zarr/val")
-    sbg(*METHOD, "--split", "val")
-    assert fits() == 6
-
-
-@pytest.mark.parametrize(
-    ("fit", "message"),
-    [
-        ("STATE[0] = train.counts + 1.0", "does not give the scores that it gave before"),
-        ("self.path = Path()", "is not saved"),
-    ],
-)
-def test_a_fit_that_cannot_be_restored_is_done_again(sbg, fit, message):
-    write(
-        "idea/mine.py",
-        "import sbg\nfrom pathlib import Path\nSTATE = [1]\nclass Mine(sbg.Correction):\n"
-        f"    def fit(self, train, val): {fit}\n"
-        "    def score(self, pairs): return pairs.probabilities / STATE[0]",
-    )
-    sbg(*METHOD)
-    first = table()
-    assert message in sbg(*METHOD)
-    pd.testing.assert_frame_equal(table(), first)
-
-
-def test_a_damaged_saved_fit_is_done_again(sbg):
-    sbg(*METHOD)
-    (saved,) = Path("cache.zarr/generators/methods").glob("*.safetensors")
-    saved.write_bytes(saved.read_bytes()[:-9])
-    sbg(*METHOD)
-    assert fits() == 2
+    sbg(*EVAL)
+    assert "mine" in table().index
 
 
 @pytest.mark.parametrize("place", ["import helper\nclass M(sbg.Correction):\n", "class M(sbg.Correction):\n"])
@@ -193,7 +226,8 @@ def test_a_row_from_python_watches_what_its_module_imports(sbg, monkeypatch):
     )
     monkeypatch.syspath_prepend(Path.cwd())
     evaluate("cache.zarr", [__import__("python_idea").Mine()], out="results", report=False)
-    assert "Mine is kept" in sbg(*EVAL)
+    sbg(*EVAL)
+    assert "Mine" in table().index
     edit("python_helper.py")
     assert "python_helper.py has changed" in sbg(*EVAL)
 
@@ -210,19 +244,18 @@ def test_the_files_of_options_are_watched_too(sbg, refused, option, before, afte
     sbg(*EVAL, option, "given.json")
     sbg("table", "results")
     write("given.json", json.dumps(after))
-    assert f"`sbg eval --no-report {option} given.json`" in refused("table", "results")
+    # A changed c ends the rows of DLFE, and changed groups end the whole table.
+    run = sbg if option == "--dlfe-c" else refused
+    assert f"`sbg eval --no-report {option} given.json`" in run("table", "results")
 
 
-def test_a_table_of_results_from_elsewhere_says_that_their_code_has_changed(sbg):
-    sbg(*METHOD, "--out", "archive")
-    edit("idea/helper.py")
-    sbg("table", "archive")
-    assert "mine was scored before helper.py was edited" in Path("results/table.md").read_text()
-
-
-def test_a_released_row_still_watches_its_one_file():
-    digest = xxhash.xxh3_64_hexdigest(Path("idea/helper.py").read_bytes())
-    record = {"source": {"file": "idea/helper.py", "digest": digest}}
-    assert edited_file(Path(), record) is None
-    edit("idea/helper.py")
-    assert "helper.py has changed" in edited_file(Path(), record)
+def test_two_rows_never_share_a_label(refused):
+    Path("near.py").write_text(
+        "import sbg\n"
+        "class Near(sbg.Correction):\n"
+        "    strength = 1.0\n"
+        "    def score(self, pairs):\n"
+        "        return pairs.probabilities**self.strength\n"
+    )
+    strengths = "--strength", 0.5, "--strength", 0.50000001
+    assert "same label" in refused("eval", "--no-report", "--method", "near.py:Near", *strengths)

@@ -263,14 +263,31 @@ class Favourite(sbg.Correction):
 """
 
 
-def test_a_method_takes_the_place_of_the_generator_and_shares_its_fit_with_eval(sbg, refused):
+def test_a_method_takes_the_place_of_the_generator_and_can_load_the_fit_of_eval(sbg, refused):
     Path("mine.py").write_text(OWN_METHOD)
     method = "--method", "mine.py:Favourite", "--set", "predicate=2", "--name", "third"
     sbg("predict", "new.png", "--boxes", "boxes.json", *method)
     graph = read("graphs/new.json")
     assert graph["method"] == "third"
     assert {entry["predicate"] for entry in graph["relations"]} == {Cache("cache.zarr").header.predicates[3]}
-    assert "is not fitted again" in sbg("eval", "--no-report", *method)
-    assert "has no `strength`" in refused("predict", "new.png", *method, "--strength", 1)
+    sbg("eval", "--no-report", *method, "--save-fit", "third.fit")
+    Path("mine.py").write_text(OWN_METHOD.replace("self.factors = 1 +", "self.factors = 1 / 0 +"))
+    sbg("predict", "new.png", "--boxes", "boxes.json", *method, "--load-fit", "third.fit", "--out", "loaded")
+    assert read("loaded/new.json")["relations"] == graph["relations"]
+    Path("mine.py").write_text(OWN_METHOD)
+    assert "has no strength" in refused("predict", "new.png", *method, "--strength", 1)
     assert "takes the place of" in refused("predict", "new.png", *method, "--no-generator")
     assert "not extracted from the model" in refused("predict", "new.png", *method, "--checkpoint", "starter")
+
+
+def test_any_row_of_the_table_can_be_the_method(sbg, refused):
+    def relations(row):
+        sbg("predict", "new.png", "--boxes", "boxes.json", "--method", row, "--out", row)
+        assert read(f"{row}/new.json")["method"] == row
+        return read(f"{row}/new.json")["relations"]
+
+    sbg("eval", "--no-report")
+    rows = {row["method"]: row for row in read("results/run.json")["rows"]}
+    tuned = rows["reweight@val"]["settings"]["strength"]
+    assert relations("reweight@val") == relations(f"reweight@{tuned:g}") != relations("reweight@7")
+    assert '"reweight"' in refused("predict", "new.png", "--method", "reweigh")

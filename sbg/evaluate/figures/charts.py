@@ -13,10 +13,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sbg.corrections import Correction
 from sbg.evaluate.figures.style import colours_of, short_label
+from sbg.evaluate.records import labels_of
 from sbg.evaluate.tables.rows import Row
 from sbg.evaluate.text import one_line
+from sbg.evaluate.values import Method
 from sbg.metrics.scores import Key
 
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
@@ -41,6 +42,9 @@ def tradeoff(rows: Sequence[Row], k: int, width: float) -> Figure:
             axes.plot(*samples, marker, markersize=3, markerfacecolor="none", **style)
         marks += axes.plot(*samples.mean(axis=1), marker, markersize=7, markeredgecolor="white", **style)
     labels = _labels(rows)
+    if len(rows) > 1:
+        best = max(rows, key=lambda row: row.as_method().mean((blended, k)))
+        _point_at(axes, best, keys, f"best {blended}@{k}: {short_label(labels[rows.index(best)])}")
     if pooled == "R":
         x, y = (rows[0].as_method().mean(key) for key in keys)
         marks.append(axes.axline((x, y), slope=-1, color="#999", dashes=(4, 4), lw=0.8))
@@ -69,7 +73,10 @@ def per_predicate(rows: Sequence[Row], k: int, width: float, baselines: Mapping[
         mean = np.mean([scores.by_predicate(by_predicate, k) for scores in row.seeds], axis=0)
         return np.array([mean[members].mean() for members in bins])
 
-    heights = np.array([recalls(row) - (recalls(baselines[row]) if baselines else 0) for row in rows])
+    def gains(row: Row) -> np.ndarray:
+        return recalls(row.beside(baselines[row])) - recalls(baselines[row].beside(row))
+
+    heights = np.array(list(map(gains if baselines else recalls, rows)))
     # A predicate needs the height of a line for its name, and some room for each of its bars.
     room = int((width - 0.6) / max(1.1 * font_inches, 0.04 * len(rows)))
     panels = np.array_split(np.arange(len(bins)), -(-len(bins) // max(room, 1)))
@@ -94,34 +101,52 @@ def per_predicate(rows: Sequence[Row], k: int, width: float, baselines: Mapping[
     return figure
 
 
-def training(trained: Sequence[Correction], width: float) -> Figure:
+def training(trained: Sequence[Method], width: float) -> Figure:
     """Draw the losses of each method, with a line for each seed.
 
     Each method gets its own row of panels, because the losses of different methods have different scales.
     """
     curves: dict[str, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-    for correction in trained:
-        history = pd.DataFrame(correction.history)
-        history = history.set_index("iteration") if "iteration" in history else history
-        for name in history:
-            curves[correction.method][str(name)].append(history[name].dropna().reset_index().to_numpy())
+    for method in trained:
+        for history in (pd.DataFrame(record.history) for record in method.records):
+            losses = history.set_index("iteration") if "iteration" in history else history
+            for name in losses:
+                curves[method.name][str(name)].append(losses[name].dropna().reset_index().to_numpy())
     figure, colours = Figure(figsize=(width, 2.3 * len(curves)), layout="constrained"), colours_of(curves)
     rows = figure.subfigures(len(curves), squeeze=False).flat
-    for row, (method, panels) in zip(rows, curves.items(), strict=True):
-        row.suptitle(short_label(method))
+    for row, (label, panels) in zip(rows, curves.items(), strict=True):
+        row.suptitle(short_label(label))
         for axes, (name, seeds) in zip(
             row.subplots(1, len(panels), squeeze=False).flat, panels.items(), strict=True
         ):
             for points in seeds:
-                axes.plot(*points.T, ".-", markersize=3, linewidth=1, color=colours[method])
+                axes.plot(*points.T, ".-", markersize=3, linewidth=1, color=colours[label])
             axes.set(xlabel="iteration", ylabel=short_label(name.replace("_", " ")))
             axes.locator_params(nbins=4)
     return figure
 
 
+def _point_at(axes: Axes, row: Row, keys: Sequence[Key], text: str) -> None:
+    """Draw a ring around the row's mark, and an arrow to it from `text` in the upper right corner."""
+    x, y = (row.as_method().mean(key) for key in keys)
+    axes.plot(x, y, "o", markersize=14, markerfacecolor="none", markeredgecolor="black", zorder=4)
+    axes.margins(0.06, 0.14)
+    arrow = {"arrowstyle": "-", "linewidth": 0.6, "shrinkB": 7}
+    axes.annotate(
+        text,
+        (x, y),
+        (0.99, 0.99),
+        textcoords="axes fraction",
+        ha="right",
+        va="top",
+        weight="bold",
+        arrowprops=arrow,
+    )
+
+
 def _curve(row: Row, keys: Sequence[Key]) -> np.ndarray | None:
     """Return the row's (strengths, 2) curve, as a mean over its relation models at their shared strengths."""
-    curves = [results.curves.get(row.scored_as, {}) for results in row.runs.values()]
+    curves = [row.runs[folder].curves.get(method.name, {}) for folder, method in row.methods.items()]
     strengths = sorted(set.intersection(*map(set, curves)))
     points = [[[curve[strength].get(key) for key in keys] for strength in strengths] for curve in curves]
     return np.mean(points, axis=0) if strengths else None
@@ -129,7 +154,8 @@ def _curve(row: Row, keys: Sequence[Key]) -> np.ndarray | None:
 
 def _colours(rows: Sequence[Row], by_family: bool = False) -> dict[Row, str]:
     """Return each row's colour. With `by_family`, all strengths of a method have the colour of its curve."""
-    names = {row: row.scored_as.partition("@")[0] if by_family else row.scored_as for row in rows}
+    keys = [row.key.model_copy(update={"strength": None}) if by_family else row.key for row in rows]
+    names = dict(zip(rows, labels_of(keys), strict=True))
     names |= {row: f"{row.model}/{name}" for row, name in names.items() if row.model != rows[0].model}
     colours = colours_of(names.values())
     return {row: colours[name] for row, name in names.items()}

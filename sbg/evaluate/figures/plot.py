@@ -16,7 +16,7 @@ from sbg.evaluate.figures import charts
 from sbg.evaluate.figures.before_and_after import Comparison, before_and_after
 from sbg.evaluate.figures.style import FORMATS, POINTS_PER_INCH, render
 from sbg.evaluate.results import Results
-from sbg.evaluate.tables.caveats import caveats_of, warnings_of
+from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, rows_called, table_rows
 from sbg.evaluate.text import all_listed, listed
 from sbg.files import replacing
@@ -55,8 +55,8 @@ class Plot:
             )
 
     def tradeoff(self) -> list[str]:
-        """Draw R against mR. By default, rows with `@` are left out, because they lie on the curves."""
-        rows = self._chosen(default=lambda row: "@" not in row.scored_as)
+        """Draw R against mR. By default, rows at other strengths are left out, as they lie on the curves."""
+        rows = self._chosen(default=lambda row: row.key.strength is None)
         k = self._checked_k(rows)
         notes = self._write(lambda: charts.tradeoff(rows, k, self._inches), rows)
         if lacking := [str(folder) for folder, results in self.loaded.items() if not results.curves]:
@@ -97,7 +97,7 @@ class Plot:
             images: ids or file names. The default is the two images that the row improves most.
             find_image: a function that returns the picture for an image id, or None if it has no picture.
         """
-        rows = self._chosen(default=lambda row: row.scored_as == DEFAULT_GENERATOR)
+        rows = self._chosen(default=lambda row: (row.key.name, row.key.strength) == (DEFAULT_GENERATOR, None))
         baseline = baselines_of(self._rows, self.baseline or Uncorrected.method).get(rows[0])
         if len(rows) > 1 or baseline is None:
             raise UserError(
@@ -105,7 +105,8 @@ class Plot:
                 "name one row other than the baseline with --row"
             )
         (row,), results = rows, rows[0].results
-        comparison = Comparison(results, baseline.seeds[0], row.seeds[0], (baseline.method, row.method))
+        before, after = baseline.beside(row).seeds[0], row.beside(baseline).seeds[0]
+        comparison = Comparison(results, before, after, (baseline.method, row.method))
         if comparison.before.predictions is None or comparison.after.predictions is None:
             raise UserError(
                 "an older sbg wrote these results, and did not save the predicted predicates; "
@@ -192,7 +193,7 @@ class Plot:
             )
         with replacing(self.out) as scratch:
             scratch.write_bytes(data)
-        return [*warnings_of(rows), *caveats_of(dict.fromkeys(rows, ()))]
+        return [*warnings_of(rows), *caveats_of(dict.fromkeys(rows, ())), *omissions_of(self.loaded)]
 
 
 def is_shown_by_predicate(row: Row) -> bool:
@@ -200,4 +201,4 @@ def is_shown_by_predicate(row: Row) -> bool:
 
     Bars for every row would be too thin, so two baselines and the rows at other strengths are left out.
     """
-    return "@" not in row.scored_as and row.scored_as not in (LogitAdjust.method, Dlfe.method)
+    return row.key.strength is None and row.key.name not in (LogitAdjust.method, Dlfe.method)

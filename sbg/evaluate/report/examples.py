@@ -1,37 +1,27 @@
 """Finding annotated relations whose best predicate a correction made right, or made wrong."""
 
-from itertools import islice
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from sbg.cache_schema import Cache, Header, Part
-from sbg.corrections import Correction, Uncorrected
-from sbg.devices import pick_device
-from sbg.metrics.matching import match_by_index, match_by_overlap, pair_indices
+from sbg.cache_schema.images import AnnotatedImage
+from sbg.evaluate.results import Results
 from sbg.metrics.scores import METRICS, Scores
-from sbg.metrics.scoring import ImageBatch
 
 _EXAMPLES = 6
-_PARTS_SEARCHED = 4
-_RELATIONS_SEARCHED = 100
 
 
 class Example(NamedTuple):
-    """One annotated relation, with all the annotated boxes of its image.
+    """One annotated relation of `image`.
 
     Attributes:
-        pair_indices: the subject and the object, as indices into `boxes` and `labels`.
+        pair_indices: the subject and the object, as indices into the image's boxes and labels.
         before: the best predicate of the relation's pair without the correction.
         after: the best predicate with the correction.
     """
 
-    image: str
-    image_id: str
-    size: list[int]
-    boxes: list[list[float]]
-    labels: list[str]
+    image: AnnotatedImage
     pair_indices: list[int]
     predicate: str
     before: str
@@ -47,65 +37,31 @@ class Changes(NamedTuple):
     examples: list[Example]
 
 
-def find_changes(
-    cache: Cache, split: str, correction: Correction, before: Scores, after: Scores
-) -> list[Changes]:
-    """Return the relations that the correction fixed, and those that it broke.
+def find_changes(results: Results, images: Sequence[AnnotatedImage], after: Scores) -> list[Changes]:
+    """Return the relations that the correction with the scores `after` fixed, and those that it broke.
 
-    The examples come from the start of the split. In each of the two lists, no two examples share an image or
-    a change of predicate.
+    In each of the two lists, no two examples share an image or a change of predicate.
     """
+    before, ground_truth, names = results.scores[0], results.ground_truth, ["", *results.predicates]
+    assert ground_truth.boxes is not None
+    assert before.predictions is not None
+    assert after.predictions is not None
     ranking, k = METRICS[before.family.columns[0]].ranking, before.family.focus
-    was_hit, is_hit = before.ranks[ranking] < k, after.ranks[ranking] < k
-    changed = {"fixed": np.flatnonzero(is_hit & ~was_hit), "broke": np.flatnonzero(was_hit & ~is_hit)}
-    chosen: dict[str, list[Example]] = {verb: [] for verb in changed}
-    first_relation = 0
-    for part in islice(cache.parts(split, features=correction.feature_arrays), _PARTS_SEARCHED):
-        for verb, examples in chosen.items():
-            relations = changed[verb][:_RELATIONS_SEARCHED] - first_relation
-            for relation in relations[(relations >= 0) & (relations < len(part.gt_relations))]:
-                if len(examples) < _EXAMPLES:
-                    candidates = _candidates(
-                        cache.header, part, relation, correction, by_index=ranking != "graph"
-                    )
-                    examples += islice(
-                        (example for example in candidates if _is_new_example(examples, example, verb)), 1
-                    )
-        first_relation += len(part.gt_relations)
-        if all(len(examples) == _EXAMPLES for examples in chosen.values()):
-            break
-    return [Changes(after, verb, len(changed[verb]), examples) for verb, examples in chosen.items()]
-
-
-def _is_new_example(examples: list[Example], new: Example, verb: str) -> bool:
-    """Return whether `new` shows the change `verb`, with an image and a change that no example has yet."""
-    right, wrong = (new.after, new.before) if verb == "fixed" else (new.before, new.after)
-    return right == new.predicate != wrong and all(
-        old.image != new.image and (old.before, old.after) != (new.before, new.after) for old in examples
-    )
-
-
-@torch.no_grad()
-def _candidates(
-    header: Header, part: Part, relation: int, correction: Correction, by_index: bool
-) -> list[Example]:
-    """Return an example of one annotated relation of `part` for each pair that matches the relation."""
-    index = part.images_of("gt_relation")[relation]
-    image = part.slice(index, index + 1)
-    matches = (match_by_index if by_index else match_by_overlap)(image, pair_indices(image))
-    pairs = matches.pairs[matches.relations == relation - part.gt_relation_offsets[index]].tolist()
-    batch = ImageBatch(header, image, pick_device())
-    old, new = (batch.score(method)[0][pairs].argmax(dim=1) + 1 for method in (Uncorrected(), correction))
-    *boxes, predicate = part.gt_relations[relation].tolist()
-    return [
-        Example(
-            image.file_names[0] or f"image {image.image_ids[0]}",
-            image.image_ids[0],
-            image.image_sizes[0].tolist(),
-            image.gt_boxes.tolist(),
-            [header.classes[label] for label in image.gt_labels],
-            boxes,
-            *(header.predicates[number] for number in (predicate, was, now)),
-        )
-        for was, now in zip(old.tolist(), new.tolist(), strict=True)
-    ]
+    true = ground_truth.predicates
+    predicates, changes = np.column_stack([true, before.predictions, after.predictions]), []
+    for verb, right, wrong in (("fixed", after, before), ("broke", before, after)):
+        is_changed = (right.ranks[ranking] < k) & (wrong.ranks[ranking] >= k)
+        shows_it = (right.predictions == true) & (wrong.predictions != true)
+        examples: list[Example] = []
+        for relation in np.flatnonzero(is_changed & shows_it):
+            image, pair = images[ground_truth.images[relation]], ground_truth.boxes[relation].tolist()
+            new = Example(image, pair, *(names[index] for index in predicates[relation]))
+            shown_changes = {(old.before, old.after) for old in examples}
+            if (new.before, new.after) not in shown_changes and all(
+                old.image is not image for old in examples
+            ):
+                examples.append(new)
+            if len(examples) == _EXAMPLES:
+                break
+        changes.append(Changes(after, verb, int(is_changed.sum()), examples))
+    return changes

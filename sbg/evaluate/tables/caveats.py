@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from sbg.errors import UserError
+from sbg.evaluate.results import Results
 from sbg.evaluate.tables.rows import Row, pairing
 from sbg.metrics.scores import Key, metric_named
 
@@ -17,6 +19,11 @@ def warnings_of(rows: Sequence[Row]) -> list[str]:
         for line in results.warnings
     )
     return [*dict.fromkeys(lines)]
+
+
+def omissions_of(loaded: Mapping[Path, Results]) -> list[str]:
+    """Return the notes on the rows that are left out, each with its folder in front."""
+    return [f"{folder}: {line}" for folder, results in loaded.items() for line in results.omissions]
 
 
 def caveats_of(keys: Mapping[Row, Sequence[Key]]) -> list[str]:
@@ -90,7 +97,8 @@ def _about_the_seeds(rows: Sequence[Row]) -> Iterator[str]:
             if len(row.runs) < count:
                 yield (
                     f"{row.method} was scored on only {len(row.runs)} "
-                    f"of the {count} relation models of {model}."
+                    f"of the {count} relation models of {model}. "
+                    "So its values are never bold, and its differences use only those models."
                 )
 
 

@@ -5,26 +5,27 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import pandas as pd
 
 from sbg.errors import UserError
-from sbg.evaluate.grid import APPROXIMATE, Grid
 from sbg.evaluate.groups import read_groups
-from sbg.evaluate.results import Results, compared_keys, difference_table, seed_spread
-from sbg.evaluate.tables.caveats import caveats_of, warnings_of
-from sbg.evaluate.tables.cells import QUOTED, SIGNIFICANT, Cell, Cells, Label, as_frame, rounded
-from sbg.evaluate.tables.latex import ARTICLE_WIDTH, fits_page, typeset
+from sbg.evaluate.results import Results, compared_keys, difference_table
+from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
+from sbg.evaluate.tables.latex import ARTICLE_WIDTH, typeset
 from sbg.evaluate.tables.published import read_published
-from sbg.evaluate.tables.rows import Row, TestSet, baselines_of, chosen_rows, pairing, table_rows
+from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, pairing, table_rows
 from sbg.evaluate.tables.selection import Selection
-from sbg.evaluate.tables.values import Column
-from sbg.evaluate.text import all_listed, markdown, write_csv, write_text
+from sbg.evaluate.text import all_listed, markdown, with_notes, write_csv, write_text
+from sbg.evaluate.values import APPROXIMATE, SIGNIFICANT, Column, as_text, cells_of, spread, value_frame
 from sbg.files import replacing_together
 from sbg.metrics.intervals import Resampling
 from sbg.metrics.scores import Key
 
+_QUOTED = "†"
+_DIFFERENCE = ["difference", "difference_low", "difference_high"]
 _SOURCES_FILE = "table_sources.json"
 _FILES = ("table.csv", "table.md", "table.tex", "table_differences.csv", _SOURCES_FILE)
 
@@ -36,19 +37,19 @@ class Joined:
     Every value is a mean over seeds.
 
     Attributes:
-        grid: the table as rounded text, which `sbg table` prints.
+        grid: the table as a DataFrame of rounded text, which `sbg table` prints.
         frame: the table as a DataFrame of unrounded numbers, which goes into table.csv.
         markdown: the table as Markdown, with the warnings and caveats below it.
         latex: the table as LaTeX, with the warnings and caveats below it. It needs the package booktabs.
-        differences: a DataFrame of the paired differences between all rows that share their task and ground
-            truth.
+        differences: a DataFrame of paired differences. It compares the rows of each model with each other,
+            each row with the same method on the first model, and each row with its `baseline`.
         notes: all notes that `sbg table` prints. They start with the warnings and the caveats.
         folders: the folders that the results came from.
         warnings: the reasons why the values may be wrong, each with the name of its model in front.
         caveats: the notes that limit a comparison.
     """
 
-    grid: Grid
+    grid: pd.DataFrame
     frame: pd.DataFrame
     markdown: str
     latex: str
@@ -69,10 +70,10 @@ class Joined:
             "notes": self.notes,
         }
         with replacing_together(out, _FILES) as scratch:
-            write_csv(self.frame, scratch / "table.csv", self.warnings, self.caveats)
+            write_csv(with_notes(self.frame, self.warnings, self.caveats), scratch / "table.csv")
             write_text(self.markdown, scratch / "table.md")
             write_text(self.latex, scratch / "table.tex")
-            write_csv(self.differences, scratch / "table_differences.csv", self.warnings, self.caveats)
+            write_csv(self.differences, scratch / "table_differences.csv")
             write_text(json.dumps(sources, indent=1) + "\n", scratch / _SOURCES_FILE)
 
 
@@ -134,87 +135,147 @@ def join_results(
 
     warnings, caveats = warnings_of(list(keys)), caveats_of(keys)
     baselines = baselines_of(rows, selection.baseline) if selection.baseline else {}
-    cells, differences = _compute(keys, baselines, selection)
+    resamplings = _resamplings(keys, baselines)
+    values = _values(keys, baselines, resamplings, selection)
     if selection.published:
-        caveats.append(_add_quoted_rows(cells, columns, list(keys), selection.published))
-    frame, table = as_frame(cells, columns), rounded(cells, columns, selection)
-    if "approximate" in frame:
+        quoted, note = _quoted_values(columns, list(keys), selection.published)
+        values = pd.concat([values, quoted], ignore_index=True)
+        caveats.append(note)
+    # The test set is named only if the table has several. The rows of a model stand together.
+    title = ["model", "test_set"] if values["test_set"].nunique() > 1 else ["model"]
+    values = values.iloc[values.groupby(title, sort=False).ngroup().argsort(kind="stable")]
+    rivals = {"column": [*title[1:], "definition"], "model": [*title, "definition"]}.get(selection.bold)
+    shown = values.assign(method=values["method"] + values["quoted"].map({True: _QUOTED, False: ""}))
+    cells = cells_of(shown, [*title, "method"], columns, selection.decimals, rivals)
+    cells.index.names = [*("Model", "Test set")[: len(title)], "Method"]
+    if values["approximate"].any():
         caveats.append(
             f"{APPROXIMATE} marks an approximate value. The cache keeps only each image's best pairs, "
             "and the dropped pairs could change that value."
         )
     below = [*warnings, *caveats, *_legend(selection, baselines.values())]
 
-    notes = list(below)
+    (as_latex, fits_page), notes = typeset(cells, below, width), [*below, *omissions_of(loaded)]
     if lacking := [str(folder) for folder in loaded if not folder_keys[folder]]:
         notes.append(
             f"These folders are left out, because they have none of the chosen metrics: {', '.join(lacking)}."
         )
-    if not fits_page(table, below, width):
+    if not fits_page:
         notes.append(
             "table.tex may be taller than a page; "
             "put it outside LaTeX's `table` environment, or choose fewer rows with --row."
         )
-    as_markdown = table.markdown() + "".join(f"\n{markdown(line)}\n" for line in below)
-    as_latex = typeset(table, below, width)
     return Joined(
-        table.grid(), frame, as_markdown, as_latex, differences, notes, list(loaded), warnings, caveats
+        grid=as_text(cells),
+        frame=_unrounded(values, title, columns),
+        markdown=_markdown(cells) + "".join(f"\n{markdown(line)}\n" for line in below),
+        latex=as_latex,
+        differences=_differences(keys, baselines, resamplings),
+        notes=notes,
+        folders=list(loaded),
+        warnings=warnings,
+        caveats=caveats,
     )
 
 
-def _compute(
-    keys: Mapping[Row, Sequence[Key]], baselines: Mapping[Row, Row], selection: Selection
-) -> tuple[Cells, pd.DataFrame]:
-    """Return the cells of the rows, and the differences between all rows that can be paired."""
+def _resamplings(keys: Mapping[Row, Sequence[Key]], baselines: Mapping[Row, Row]) -> dict[Row, Resampling]:
+    """Return the resampling of each row. All rows that can be paired share one."""
     paired = defaultdict(list)
     for row in keys:
         paired[pairing(row.results)].append(row)
     resamplings: dict[Row, Resampling] = {}
-    frames = []
     for group in paired.values():
-        first, usual = group[0].results, compared_keys(group[0].results.family)
         drawn = [*group, *(baselines[row] for row in group if row in baselines)]
-        resampling = Resampling(
-            [scores for row in drawn for scores in row.seeds],
-            [*usual, *(key for row in group for key in keys[row])],
-        )
-        resamplings |= dict.fromkeys(group, resampling)
-        shared = [key for key in keys[group[0]] if all(key in keys[row] for row in group)]
-        methods, compared = [row.as_method() for row in group], [*dict.fromkeys([*usual, *shared])]
-        frames.append(difference_table(methods, first.task, first.split, resampling, compared))
-    differences = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+        wanted = [*compared_keys(group[0].results.family), *(key for row in group for key in keys[row])]
+        seeds = [scores for row in drawn for scores in row.seeds]
+        resamplings |= dict.fromkeys(group, Resampling(seeds, wanted))
+    return resamplings
 
-    cells: Cells = defaultdict(lambda: defaultdict(dict))
+
+def _values(
+    keys: Mapping[Row, Sequence[Key]],
+    baselines: Mapping[Row, Row],
+    resamplings: Mapping[Row, Resampling],
+    selection: Selection,
+) -> pd.DataFrame:
+    """Return a line for each row and metric. Only values with the same `definition` compete for bold."""
+    frames = []
+    models: dict[object, set[Path]] = defaultdict(set)
+    for row in keys:
+        models[row.model, pairing(row.results)].update(row.runs)
     for row, shown in keys.items():
-        for key in shown:
-            cell = _cell(row, key, resamplings[row], baselines.get(row), selection)
-            cells[_title(row.model, row.test_set, keys)][Label(row.method)][
-                Column(row.results.task, *key)
-            ] = cell
-    return cells, differences.fillna({"approximate": False})
+        frame = value_frame([row.as_method()], shown, resamplings[row] if selection.intervals else None)
+        frame = frame.drop(columns=["seed_std", "seed_min", "seed_max"])
+        if selection.spread or len(row.runs) > 1:
+            frame["seed_std"] = [spread(row.samples(key)) for key in shown]
+        if baseline := baselines.get(row):
+            ours, theirs = row.beside(baseline).seeds, baseline.beside(row).seeds
+            frame[_DIFFERENCE] = [resamplings[row].difference(ours, theirs, [key]) for key in shown]
+        has_all_models = len(row.runs) == len(models[row.model, pairing(row.results)])
+        frame["definition"] = [row.definition(name) if has_all_models else None for name, _ in shown]
+        frames.append(frame.assign(test_set=str(row.test_set), task=row.results.task, quoted=False))
+    return pd.concat(frames, ignore_index=True)
 
 
-def _title(model: str, test_set: TestSet, rows: Iterable[Row]) -> tuple[str, ...]:
-    """Return the title of a block of rows. It names the test set only if the table has several."""
-    return (model, str(test_set)) if any(row.test_set != test_set for row in rows) else (model,)
+def _unrounded(values: pd.DataFrame, title: list[str], columns: Sequence[Column]) -> pd.DataFrame:
+    """Return the table of table.csv. The details come last, so that asking for them moves no value column."""
+    labels = [*title, "method", "quoted"]
+    details = [name for name in ("ci_low", "ci_high", "seed_std", *_DIFFERENCE) if name in values]
+    frame = values.groupby(labels, sort=False)[["approximate"]].any()
+    wide = values.pivot(index=labels, columns=list(Column._fields), values=["value", *details])
+    wide = wide.reindex(frame.index)
+    names = {column: "{} {}@{}".format(*column) for column in columns}
+    numbers = {name: wide["value", *column] for column, name in names.items()}
+    more = {f"{name} {detail}": wide[detail, *column] for column, name in names.items() for detail in details}
+    frame = pd.DataFrame(numbers | dict(frame) | more).reset_index()
+    frame["quoted"] = frame.pop("quoted")
+    return frame.drop(columns=[mark for mark in ("approximate", "quoted") if not frame[mark].any()])
 
 
-def _cell(row: Row, key: Key, resampling: Resampling, baseline: Row | None, selection: Selection) -> Cell:
-    details, method = {}, row.as_method()
-    if selection.intervals:
-        _, details["ci_low"], details["ci_high"] = resampling.interval(row.seeds, [key])
-    if selection.spread or len(row.runs) > 1:
-        details["seed_std"] = seed_spread(row.samples(key))["seed_std"]
-    if baseline:
-        names = ("difference", "difference_low", "difference_high")
-        details |= dict(zip(names, resampling.difference(row.seeds, baseline.seeds, [key]), strict=True))
-    return Cell(method.mean(key), method.is_exact(key), details, row.definition(key[0]))
+def _markdown(cells: pd.DataFrame) -> str:
+    text, labels = as_text(cells, markdown, "**{}**"), cells.index.nlevels
+    rule = ["---"] * labels + ["---:"] * (len(text.columns) - labels)
+    return "".join(
+        f"| {' | '.join(line)} |\n" for line in [list(text.columns), rule, *text.to_numpy().tolist()]
+    )
 
 
-def _add_quoted_rows(cells: Cells, columns: Sequence[Column], rows: Sequence[Row], path: Path | str) -> str:
-    """Add a file's quoted rows to the blocks of their models, and return the note on their mark."""
+def _differences(
+    keys: Mapping[Row, Sequence[Key]], baselines: Mapping[Row, Row], resamplings: Mapping[Row, Resampling]
+) -> pd.DataFrame:
+    """Return `Joined.differences`. All pairs of rows would grow with the square of the number of models.
+
+    Each line has the notes on its own two models, for the same reason.
+    """
+    blocks: dict[object, list[Row]] = defaultdict(list)
+    first_rows: dict[object, Row] = {}
+    for row in keys:
+        blocks[row.model, resamplings[row]].append(row)
+        first_rows.setdefault((row.method, resamplings[row]), row)
+    frames = []
+    for block in blocks.values():
+        pairs = [(row, earlier) for earlier, row in combinations(block, 2)]
+        pairs += [(row, first_rows[row.method, resamplings[row]]) for row in block]
+        pairs += [(row, baselines[row]) for row in block if row in baselines]
+        pairs = [(row, other) for row, other in dict.fromkeys(pairs) if row.can_be_compared_with(other)]
+        methods = [(row.beside(other).as_method(), other.beside(row).as_method()) for row, other in pairs]
+        results = block[0].results
+        shared = (key for key in keys[block[0]] if all(key in keys[row] for row in block))
+        compared = [*dict.fromkeys([*compared_keys(results.family), *shared])]
+        frame = difference_table(methods, results, resamplings[block[0]], compared)
+        involved = {row: keys[row] for pair in pairs for row in pair if row in keys} or {block[0]: ()}
+        frames.append(with_notes(frame, warnings_of(list(involved)), caveats_of(involved)))
+    frame = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+    marks = [name for name in ("approximate", "note", "warning") if name in frame]
+    return frame[[*frame.columns.drop(marks), *marks]].fillna({"approximate": False})
+
+
+def _quoted_values(
+    columns: Sequence[Column], rows: Sequence[Row], path: Path | str
+) -> tuple[pd.DataFrame, str]:
+    """Return the lines of a file's quoted rows, and the note on their mark."""
     test_sets = {row.test_set.name: row.test_set for row in rows}
-    sources = defaultdict(list)
+    lines, sources, seen = [], defaultdict(list), set()
     for quoted in read_published(path, {column.task for column in columns}):
         address = f"{quoted.model}/{quoted.method}"
         name = quoted.test_set or (next(iter(test_sets)) if len(test_sets) == 1 else "")
@@ -222,26 +283,27 @@ def _add_quoted_rows(cells: Cells, columns: Sequence[Column], rows: Sequence[Row
             raise UserError(
                 f"{path}: the column test_set of {address} must hold one of {all_listed(test_sets)}"
             )
-        values = {column: Cell(value) for column, value in quoted.values.items() if column in columns}
-        if not values:
+        if quoted.values.keys().isdisjoint(columns):
             wanted = all_listed("{} {}@{}".format(*column) for column in columns)
             raise UserError(
                 f"{path}: {address} has no value in any column of the table; "
                 f"remove that line, or give it a value for one of {wanted}"
             )
-        block, label = (
-            cells[_title(quoted.model, test_sets[name], rows)],
-            Label(quoted.method, is_quoted=True),
-        )
-        if label in block:
+        if (name, address) in seen:
             raise UserError(f"{path} has two lines for {address}; keep one, or give them different names")
-        block[label] = values
+        seen.add((name, address))
+        names = {"model": quoted.model, "test_set": str(test_sets[name]), "method": quoted.method}
+        lines += [
+            names | column._asdict() | {"value": quoted.values[column]}
+            for column in columns
+            if column in quoted.values
+        ]
         sources[quoted.source].append(address)
     cited = "".join(
         f" {', '.join(names)}: {source.rstrip('.')}." for source, names in sources.items() if source
     )
-    return (
-        f"{QUOTED} These values are quoted, and were not computed here. "
+    return pd.DataFrame(lines).assign(quoted=True, approximate=False), (
+        f"{_QUOTED} These values are quoted, and were not computed here. "
         f"Their protocol may differ, so they are ignored when the best values are set in bold.{cited}"
     )
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from sbg.errors import UserError
-from sbg.evaluate.grid import TASK_TITLES
-from sbg.evaluate.tables.values import Column
 from sbg.evaluate.text import all_listed
+from sbg.evaluate.values import TASK_TITLES, Column
 from sbg.metrics.open_images import OPEN_IMAGES_KS
 from sbg.metrics.scores import GROUPED, METRICS
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +12,12 @@ import numpy as np
 
 from sbg.cache_schema import Lineage
 from sbg.cache_schema.bundle import digest
-from sbg.cache_schema.lineage import generator_key, split_key
+from sbg.cache_schema.lineage import file_key, generator_key, split_key
 from sbg.errors import UserError
-from sbg.evaluate.results import Method, Results
+from sbg.evaluate.records import RowKey
+from sbg.evaluate.results import Results
 from sbg.evaluate.text import all_listed, listed
-from sbg.legacy.results import watched_files
+from sbg.evaluate.values import Method
 from sbg.metrics.scores import Key, Scores, metric_named
 
 _SEED_ENTRY, _WEIGHTS_ENTRY = "train.seed", "model.weights"
@@ -49,7 +50,8 @@ class Row:
 
     Attributes:
         model, method: the names that the table shows.
-        scored_as: the name of the method in `runs`, before any renaming.
+        runs: the results of those relation models on which the method was scored.
+        methods: the method in each of `runs`.
         aliases: every name by which an option can choose the row.
     """
 
@@ -57,7 +59,7 @@ class Row:
     method: str
     test_set: TestSet
     runs: Runs
-    scored_as: str
+    methods: dict[Path, Method]
     aliases: frozenset[str]
 
     @property
@@ -65,15 +67,37 @@ class Row:
         """The first of `runs`. All of them have the same task, split and ground truth."""
         return next(iter(self.runs.values()))
 
+    @property
+    def key(self) -> RowKey:
+        """The identity of the row's first seed."""
+        return next(iter(self.methods.values())).records[0].key
+
     @cached_property
     def seeds(self) -> list[Scores]:
         """The scores of every seed. Seeds are repeated as needed to give all relation models equal weight."""
-        by_model = [method.seeds for method in self._methods]
+        by_model = [method.seeds for method in self.methods.values()]
         length = math.lcm(*map(len, by_model))
         return [scores for seeds in by_model for scores in seeds * (length // len(seeds))]
 
     def as_method(self) -> Method:
-        return Method(self.model, self.method, self.seeds)
+        return Method(self.model, self.method, self.seeds, [])
+
+    def beside(self, other: "Row") -> "Row":
+        """Return this row as it is compared with `other`: on only those relation models that both have.
+
+        If the two rows share no relation model, they are rows of different models, and all runs count.
+        """
+        if not (shared := [folder for folder in self.runs if folder in other.runs]):
+            return self
+        return replace(
+            self,
+            runs={folder: self.runs[folder] for folder in shared},
+            methods={folder: self.methods[folder] for folder in shared},
+        )
+
+    def can_be_compared_with(self, other: "Row") -> bool:
+        is_unmatched = self.model == other.model and self.runs.keys().isdisjoint(other.runs)
+        return self is not other and pairing(self.results) == pairing(other.results) and not is_unmatched
 
     def samples(self, key: Key) -> list[float]:
         """Return the values whose spread is shown.
@@ -81,7 +105,7 @@ class Row:
         There is one value for each relation model. With only one relation model, there is one for each seed.
         """
         if len(self.runs) > 1:
-            return [method.mean(key) for method in self._methods]
+            return [method.mean(key) for method in self.methods.values()]
         return [scores.get(key) for scores in self.seeds]
 
     def definition(self, name: str) -> str:
@@ -99,11 +123,11 @@ class Row:
     def caveats(self) -> list[str]:
         """Return the method's own caveats. A caveat that only some seeds have names those seeds."""
         seeds_by_caveat = defaultdict(list)
-        for folder, results in self.runs.items():
-            for scores in results.methods[self.scored_as].seeds:
+        for folder, method in self.methods.items():
+            for record in method.records:
                 place = f" in {folder.as_posix()}" if len(self.runs) > 1 else ""
-                for caveat in results.record_of(scores).get("caveats", ()):
-                    seeds_by_caveat[caveat].append(f"seed {scores.seed or 0}{place}")
+                for caveat in record.caveats:
+                    seeds_by_caveat[caveat].append(f"seed {record.key.seed or 0}{place}")
         total = len(set(self.seeds))
         return [
             f"{self.method}: {caveat}"
@@ -111,10 +135,6 @@ class Row:
             else f"{self.method} of {self.model}, {' and '.join(seeds)}: {caveat}"
             for caveat, seeds in seeds_by_caveat.items()
         ]
-
-    @property
-    def _methods(self) -> list[Method]:
-        return [results.methods[self.scored_as] for results in self.runs.values()]
 
 
 class _Model(NamedTuple):
@@ -195,7 +215,7 @@ def baselines_of(rows: Sequence[Row], name: str) -> dict[Row, Row]:
                 f"so sbg cannot choose one for {row.model}/{row.method}; "
                 f"name one row, as in --baseline {candidates[0].model}/{candidates[0].method}"
             )
-        if candidates and candidates[0] is not row:
+        if candidates and row.can_be_compared_with(candidates[0]):
             baselines[row] = candidates[0]
     return baselines
 
@@ -241,8 +261,7 @@ def _grouped_by_seed(loaded: Mapping[Path, Results]) -> list[_Model]:
 
 def pairing(results: Results) -> object:
     """Return a key that is equal for results that can be paired image by image."""
-    ground_truth = results.ground_truth_digest, len(results.predicates)
-    return results.task, results.family, ground_truth
+    return results.task, results.family, results.ground_truth_digest, len(results.predicates)
 
 
 def _digest_without_seed(lineage: Lineage) -> str:
@@ -252,6 +271,7 @@ def _digest_without_seed(lineage: Lineage) -> str:
         _WEIGHTS_ENTRY,
         *map(split_key, lineage.splits),
         *map(generator_key, lineage.generators),
+        *map(file_key, lineage.files),
     }
     # An entry of sbg.toml has a dot in its name. Where it names a file, the digest replaces the path.
     facts = {name: value for name, value in lineage.settings.items() if "." in name} | lineage.inputs
@@ -327,30 +347,22 @@ def _renamed(
 
 def _rows_of(model: _Model, test_sets: Mapping[Path, TestSet], new_names: Mapping[str, str]) -> list[Row]:
     """Return a row for each method. A method that has different settings in two folders gets two rows."""
-    variants: dict[str, dict[str, Runs]] = defaultdict(lambda: defaultdict(dict))
+    variants: dict[object, dict[Path, Method]] = defaultdict(dict)
     for folder, results in model.runs.items():
-        for name, method in results.methods.items():
-            variants[name][_request_digest(results, method.seeds[0])][folder] = results
+        for method in results.methods.values():
+            variants[method.records[0].key.row][folder] = method
+    labels = [next(iter(methods.values())).name for methods in variants.values()]
     rows: list[Row] = []
-    for name, by_request in variants.items():
-        for runs in by_request.values():
-            old = (
-                name
-                if len(by_request) == 1
-                else f"{name} ({', '.join(folder.as_posix() for folder in runs)})"
+    for label, methods in zip(labels, variants.values(), strict=True):
+        folders = ", ".join(folder.as_posix() for folder in methods)
+        old = label if labels.count(label) == 1 else f"{label} ({folders})"
+        addresses = [*(f"{alias}/{old}" for alias in sorted(model.aliases)), old]
+        new = next((new_names[address] for address in addresses if address in new_names), old)
+        if any(row.method == new for row in rows):
+            raise UserError(
+                f"--rename gives two rows of {model.name!r} the name {new!r}; give each row its own name"
             )
-            addresses = [*(f"{alias}/{old}" for alias in sorted(model.aliases)), old]
-            new = next((new_names[address] for address in addresses if address in new_names), old)
-            if any(row.method == new for row in rows):
-                raise UserError(
-                    f"--rename gives two rows of {model.name!r} the name {new!r}; give each row its own name"
-                )
-            aliases = model.aliases | {*addresses, new, f"{model.name}/{new}"}
-            rows.append(Row(model.name, new, test_sets[next(iter(runs))], runs, name, aliases))
+        aliases = model.aliases | {*addresses, new, f"{model.name}/{new}"}
+        runs = {folder: model.runs[folder] for folder in methods}
+        rows.append(Row(model.name, new, test_sets[next(iter(runs))], runs, methods, aliases))
     return rows
-
-
-def _request_digest(results: Results, scores: Scores) -> str:
-    """Return a digest of the settings that were requested for a row, and of the row's watched files."""
-    record = results.record_of(scores)
-    return digest([record.get("request") or record.get("settings"), sorted(watched_files(record).values())])
