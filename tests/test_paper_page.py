@@ -21,7 +21,7 @@ def test_the_guide_leads_from_an_idea_to_a_paper(tmp_path):
         pd.read_csv(project / "results/val/summary.csv").set_index("method").filter(like="prototypes", axis=0)
     )
     assert len(sweep) == 4
-    assert sweep.loc["prototypes (strength=128.0)", "A@50"] == sweep["A@50"].max()
+    assert sweep.loc["prototypes (strength=32.0)", "A@50"] == sweep["A@50"].max()
 
     table = pd.read_csv(project / "paper/table.csv").set_index("method")
     assert table.index.tolist() == ["Uncorrected", "reweight@val", "sbg-balanced", "Prototypes", "A rival"]
