@@ -90,6 +90,8 @@ class _ContentPickler(pickle.Pickler):
             value = value.detach().cpu().numpy()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return digest_tensors([(f"{value.dtype} {value.shape}", value)])
+        if isinstance(value, set | frozenset):  # The order of a set differs from one process to the next.
+            return _as_text(value)
         if isinstance(value, FunctionType):
             # Two lambdas have the same name, so their code and the values that they have captured count too.
             captured = [cell.cell_contents for cell in value.__closure__ or ()]

@@ -165,5 +165,8 @@ def _instantiate(kind: type[Correction], values: Mapping[str, Any]) -> Correctio
     vars(correction).update(attributes)
     with seeded(values.get("seed", kind.seed) or 0, pick_device()):
         correction.__init__(**arguments)
-    vars(correction).update(attributes)
+    # A row records what was asked for. `__init__` may have changed such a value, for example by its seed.
+    asked = _defaults(kind) | {key: value for key, value in values.items() if key != "seed"}
+    requested = {key: None if value is None else describe(value) for key, value in asked.items()}
+    vars(correction).update(attributes, _before_fit=requested)
     return correction

@@ -158,7 +158,8 @@ def score_rows(
     # Each row that is scored has its corrections by strength. The one under None is for the tables.
     wanted: dict[Row, dict[float | None, Correction]] = {}
     for row in rows:
-        has_curve = with_curves and row in first_seeds and row.origin.strength is not None
+        is_adjustable = row.origin.strength is not None and row.origin.curve_strengths is not None
+        has_curve = with_curves and row in first_seeds and is_adjustable
         curve = sorted(map(float, row.origin.curve_strengths)) if has_curve else []
         for record in stored if row.key.source.kind != "own" else ():
             is_same = (record.key, record.lineage.inputs) == (row.key, row.lineage.inputs)

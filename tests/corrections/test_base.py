@@ -13,6 +13,7 @@ from torch import nn
 import sbg
 from sbg import Cache, Pairs, UserError, fitting_splits
 from sbg.corrections import Dlfe, LogitAdjust, Reweight, Uncorrected
+from sbg.corrections.declared import describe
 from sbg.evaluate import evaluate
 from support.toy_outputs import toy_image, write_toy_cache
 
@@ -262,3 +263,9 @@ def test_an_object_of_another_class_is_told_to_derive(toy_cache):
     other = SimpleNamespace(method="other", seed=None, feature_arrays=frozenset(), score=Plain().score)
     with pytest.raises(UserError, match=r"derive it from sbg\.Correction"):
         evaluate(toy_cache, [other])
+
+
+def test_an_object_with_a_set_is_described_alike_whatever_the_order_of_the_set():
+    # 0 and 8 share a slot of a small set, so their order is the order in which they were added.
+    assert describe(SimpleNamespace(ids={0, 8})) == describe(SimpleNamespace(ids={8, 0}))
+    assert describe(SimpleNamespace(ids={0, 8})) != describe(SimpleNamespace(ids={0, 9}))

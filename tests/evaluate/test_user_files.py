@@ -167,7 +167,7 @@ def test_results_are_checked_in_any_folder_but_a_copy_is_a_record(sbg, refused, 
 
 def test_a_folder_in_depends_on_counts_with_all_its_files(sbg, refused):
     write("idea/mine.py", MINE.replace('["prior.npy"]', '["weights"]'))
-    assert "depends on weights, but there is no such file" in refused(*METHOD)
+    assert "depends on weights, which does not exist" in refused(*METHOD)
     write("weights/epoch1", "1")
     sbg(*METHOD)
     write("weights/epoch2", "2")
@@ -259,3 +259,21 @@ def test_two_rows_never_share_a_label(refused):
     )
     strengths = "--strength", 0.5, "--strength", 0.50000001
     assert "same label" in refused("eval", "--no-report", "--method", "near.py:Near", *strengths)
+
+
+def test_seeds_join_although_init_puts_the_seed_into_a_setting(sbg):
+    Path("keeper.py").write_text(
+        "import sbg, torch\n"
+        "class Keeper(sbg.Correction):\n"
+        "    log_file = 'log'\n"
+        "    def __init__(self, seed=0, path='best{}.pt'):\n"
+        "        self.path, self.log_file = path.format(seed), f'log{seed}'\n"
+        "    def fit(self, train, val):\n"
+        "        torch.save(torch.rand(len(train.counts)), self.path)\n"
+        "        self.factors = torch.load(self.path)\n"
+        "    def score(self, pairs):\n"
+        "        return pairs.probabilities * self.factors\n"
+    )
+    for seed in (0, 1, 0):
+        printed = sbg("eval", "--no-report", "--method", "keeper.py:Keeper", "--seed", seed)
+    assert "Keeper (2 seeds)" in printed
