@@ -21,9 +21,9 @@ from support.toy_outputs import toy_image, write_toy_cache
 from tests.documented import code_blocks, run_block
 
 PAGE = "docs/guides/correction.md"
-LABEL_PRIOR, COMPETITION, CORRECTION_IN_PYTHON = code_blocks(PAGE, "python")
+LABEL_PRIOR, COMPETITION, _, CORRECTION_IN_PYTHON = code_blocks(PAGE, "python")
 MODEL, MODEL_IN_PYTHON = code_blocks("docs/guides/training.md", "python")
-SEEDS, SWEEP = code_blocks(PAGE)
+SEEDS, SWEEP, LONG_FIT = code_blocks(PAGE)
 
 RESIDUAL = '''
 import torch
@@ -176,3 +176,10 @@ def test_a_correction_of_a_few_lines_scores_as_its_built_in_twin(sbg):
     same = Dlfe(cache.header, (cache.predicate_counts() + 1) ** 0.5)
     (expected,) = score_parts(cache.header, cache.parts("test"), [same])
     assert Results.load("results").methods["counted"].seeds[0].headline == pytest.approx(expected.headline)
+
+
+@pytest.mark.usefixtures("from_results_files")
+def test_a_long_fit_is_kept_and_exported():
+    Path("label_prior.py").write_text(LABEL_PRIOR)
+    run_block(LONG_FIT, Path())
+    assert '"label-prior"' in Path("label-prior.jsonl").read_text()

@@ -66,8 +66,11 @@ class Inputs:
     def why_out_of_date(self, lineage: Lineage) -> str | None:
         """Say which input of a row has changed or is gone. Return None if the row is current."""
         # A split that was deleted to save space is no change, but a new val split is one.
-        if lineage.changed_input(self.splits, self.splits.get) or self.splits.keys() - lineage.inputs.keys():
-            return "the cache's splits have changed"
+        splits = {split_key(name): name for name in (*FITTED_SPLITS, self.split)}
+        if key := lineage.changed_input(self.splits, self.splits.get):
+            return f"split {splits[key]} has changed" if key in splits else "it is of another split"
+        if added := sorted(self.splits.keys() - lineage.inputs.keys()):
+            return f"split {splits[added[0]]} is new"
         names = {generator_key(name): name for name in lineage.generators if self.cache}
         if key := lineage.changed_input(names, lambda key: self.generators.get(key, _GONE)):
             return f"generator {names[key]} was {'replaced' if key in self.generators else 'deleted'}"

@@ -51,6 +51,7 @@ _STACKING_PRIOR_ROWS = 5.0
 # Before val is seen, the exponent of π is expected to be 1, with this standard deviation.
 _EXPONENT_SPREAD = 0.15
 _VALIDATION_BYTES = 128 << 20
+_NO_VAL = "The generator had no validation split"
 
 
 class BalancedGenerator(Generator):
@@ -231,7 +232,7 @@ class BalancedGenerator(Generator):
 
     def caveats(self) -> list[str]:
         if self.upper_bounds is None:
-            return []
+            return [remark for remark in self.remarks if remark.startswith(_NO_VAL)]
         start = Reweight.method if self.strength else Uncorrected.method
         return [f"this generator is the same as {start}, because val did not show that training helps."]
 
@@ -253,15 +254,14 @@ class BalancedGenerator(Generator):
         if val is None and train.has_logits:
             train, val = train.hold_out()
             self.remarks.append(
-                "The generator had no validation split, so it was tuned on a tenth of the training images. "
+                f"{_NO_VAL}, so it was tuned on a tenth of the training images. "
                 "A relation model is more accurate on its training images than on new images, "
                 "so the correction may be weaker than it could be. "
                 "To avoid this, add a val split and run `sbg train-bgan` again."
             )
         elif val is None:  # Held-out annotations would have no logits on which to fit the stacking weights.
             self.remarks.append(
-                "The generator had no validation split, "
-                "so sbg could not learn how to combine the generator's predictions "
+                f"{_NO_VAL}, so sbg could not learn how to combine the generator's predictions "
                 "with the model's, and could not measure the result. "
                 "The generator only raises the scores of rare predicates, as the baseline `reweight` does, "
                 "and gives more weight to images that seem to have few relations. "

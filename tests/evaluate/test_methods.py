@@ -1,6 +1,7 @@
 """`sbg eval --method`, and run.json."""
 
 import json
+import re
 import shlex
 import shutil
 import threading
@@ -88,7 +89,7 @@ def test_a_row_does_not_outlive_a_split(sbg, split):
     write_toy_cache("other.zarr", [("train", 9), ("val", 9), ("test", 9)])
     shutil.rmtree(f"cache.zarr/{split}")
     shutil.copytree(f"other.zarr/{split}", f"cache.zarr/{split}")
-    assert "the cache's splits have changed" in sbg(*EVAL)
+    assert re.search(r"split \w+ (has changed|is new)", sbg(*EVAL))
     assert rows().empty
 
 

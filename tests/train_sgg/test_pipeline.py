@@ -29,7 +29,7 @@ def test_each_model_learns_each_task(settings, sbg, request, tmp_path, name, tas
 
     sbg("train-sgg", "--config", config)
     sbg("extract", "--config", config, "--split", "all")
-    sbg("train-bgan", "--config", config, "--iterations", 10)
+    sbg("train-bgan", "--config", config, "--iterations", 100)
     sbg("eval", "--config", config, "--no-report")
 
     metrics = pd.read_csv(settings.results / "metrics.csv")
