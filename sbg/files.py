@@ -1,13 +1,16 @@
-"""Replacing files without a moment at which they are half written."""
+"""Digesting files, and replacing them without a moment at which they are half written."""
 
 import errno
+import hashlib
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 from sbg.errors import UserError
@@ -68,3 +71,10 @@ def _explain_full_disk(path: Path) -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise UserError(f"{path}: {error.strerror}; free some disk space and run the command again") from None
+
+
+def digest_bytes(path: Path) -> str:
+    """Return a digest of the bytes of a file."""
+    algorithm: Any = xxhash.xxh3_64
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()

@@ -1,7 +1,6 @@
 """Running the code of a user's correction, and recording the Python files that this code consists of."""
 
 import ast
-import hashlib
 import importlib
 import importlib.util
 import sys
@@ -10,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import xxhash
 
 from sbg.cache_schema.bundle import digest
 from sbg.errors import UserError
+from sbg.files import digest_bytes
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _OTHER_FOLDERS = {Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]}
@@ -127,12 +127,6 @@ def digest_file(path: Path) -> str:
         return digest([[file.relative_to(path).as_posix(), digest_file(file)] for file in files])
     tree = _parse_code(path)
     return digest_bytes(path) if tree is None else xxhash.xxh3_64_hexdigest(ast.unparse(tree).encode())
-
-
-def digest_bytes(path: Path) -> str:
-    algorithm: Any = xxhash.xxh3_64
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def _parse_code(path: Path) -> ast.Module | None:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from sbg.evaluate.records import Record
 from sbg.evaluate.text import one_line
-from sbg.metrics.intervals import Resampling
+from sbg.metrics.intervals import Interval, Resampling
 from sbg.metrics.scores import Key, Scores
 
 APPROXIMATE, SIGNIFICANT = "~", "*"
@@ -126,8 +126,8 @@ def cells_of(
         if "ci_low" in known:
             details.append(f"[{shown(known['ci_low'])}, {shown(known['ci_high'])}]")
         if "difference" in known:
-            is_significant = known["difference_low"] > 0 or known["difference_high"] < 0
-            details.append(f"({known['difference']:+z.{decimals}f}{SIGNIFICANT * is_significant})")
+            difference = Interval(known["difference"], known["difference_low"], known["difference_high"])
+            details.append(f"({difference.value:+z.{decimals}f}{SIGNIFICANT * difference.is_significant})")
         return Cell(APPROXIMATE * line["approximate"] + shown(line["value"]), details, line["is_best"])
 
     frame["cell"] = pd.Series(map(cell, frame.to_dict("records")), frame.index, object)

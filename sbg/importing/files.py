@@ -1,11 +1,8 @@
 """`sbg import`: choosing the reader for a file, and passing what it reads to `CacheWriter`."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from sbg.cache_schema import Cache, Manifest
 from sbg.cache_schema.bundle import digest
@@ -15,6 +12,7 @@ from sbg.cache_schema.split_writer import check_split_name
 from sbg.console import note
 from sbg.datasets import Dataset, read_dictionary
 from sbg.errors import CacheError
+from sbg.files import digest_bytes
 from sbg.importing.annotations import ImportedAnnotations, read_annotations
 from sbg.importing.commit import commit
 from sbg.importing.npz import read_npz
@@ -85,7 +83,7 @@ def import_results(
     try:
         outputs = _read(path, Path(dictionary) if dictionary else None, dataset, split, options)
         selections = _select(outputs.count, split, hold_out)
-        source = [_file_digest(path), outputs.options, [image.digest for image in outputs.ground_truth]]
+        source = [digest_bytes(path), outputs.options, [image.digest for image in outputs.ground_truth]]
         for split_name, rows in selections.items():
             notes = [
                 *_hold_out_notes(split_name, hold_out, outputs.count),
@@ -218,8 +216,3 @@ def _show_notes(manifests: dict[str, Manifest]) -> None:
     for manifest in manifests.values():
         for line in (*manifest.notes, *manifest.warnings):
             note(line)
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
