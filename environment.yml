@@ -17,12 +17,12 @@ dependencies:
   - matplotlib-base>=3.8
   - networkx>=3.2
   - numcodecs>=0.14
-  - numpy>=2.0
+  - numpy>=2.0.2
   - pandas>=2.2
   - pillow>=10.3
   - platformdirs>=4.0
   - pycocotools>=2.0.8
-  - pydantic>=2.7
+  - pydantic>=2.7.4
   - python-xxhash>=3.4
   - pytorch>=2.10
   - pyyaml>=6.0

@@ -29,6 +29,7 @@ nav:
       - concepts/method.md
       - concepts/metrics.md
       - concepts/lineage.md
+      - concepts/your-files.md
       - concepts/overlap.md
       - concepts/results.md
       - concepts/evidence.md

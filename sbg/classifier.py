@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from sbg.cache_schema import Header, Part
-from sbg.cache_schema.header import BACKGROUND, ScoreKind
+from sbg.cache_schema.header import BACKGROUND, CLASSIFIER, ScoreKind
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.record import as_numpy
 from sbg.conventions import ScoreCheck
 from sbg.corrections import Split
+from sbg.devices import explain_out_of_memory
 from sbg.errors import UserError
 from sbg.train_bgan import Generator, Recipe
 from sbg.train_bgan.recipes import resolve_recipe
@@ -46,6 +47,7 @@ class _Examples(Split):
         return iter([self.part])
 
 
+@explain_out_of_memory("stop other programs that use the GPU")
 def train_classifier_correction(
     logits: Any,
     features: Any,
@@ -88,7 +90,7 @@ def train_classifier_correction(
     assert train.union_features is not None
     classes = train.logits.shape[1] - has_background
     header = Header(
-        model="classifier",
+        model=CLASSIFIER,
         task="predcls",
         classes=(BACKGROUND, "example"),
         predicates=(BACKGROUND, *(str(column + has_background) for column in range(classes))),

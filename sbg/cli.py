@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sbg.errors import CacheError, UserError
+from sbg.errors import UserError
 
 # In the order of a user's work. The modules import torch only inside their commands.
 _COMMANDS = {
@@ -50,7 +50,7 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (UserError, CacheError, OSError) as error:
+        except (UserError, OSError) as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from None
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sbg.boxes import BoxFormat, to_corners
 from sbg.errors import CacheError
 
-_PIXEL_FORMATS: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
+PIXEL_FORMATS: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
 # Names that may mean the background, in lower case and without punctuation. The clearest ones come first.
 _NO_RELATION_WORDS = {"norel", "norelation", "norelationship", "nopredicate", "noobject"}
 _BACKGROUND_WORDS = {"background", "bg"}
@@ -82,7 +82,8 @@ def strip_background(
     return list(names), None
 
 
-def _as_written(corners: NDArray, box_format: BoxFormat) -> NDArray:
+def as_written(corners: NDArray, box_format: BoxFormat) -> NDArray:
+    """Convert (N, 4) corners back to the pixel format that they were read from."""
     sides = corners[:, 2:] - corners[:, :2]
     if box_format == "xyxy":
         return corners
@@ -110,18 +111,17 @@ class BoxCheck:
         sizes = np.broadcast_to(sizes, (len(corners), 2))
         largest_coordinate = np.abs(corners).max(axis=1, initial=0)
         is_whole = (corners == corners.round()).all(axis=1)
-        written = _as_written(corners, self._assumed)
+        written = as_written(corners, self._assumed)
         kinds = {
             "all": np.ones(len(corners), dtype=bool),
             "small": largest_coordinate < 2,
             # The h5 layout scales its boxes by the image's longer side.
             "fractions": ~is_whole & (largest_coordinate < np.maximum(2, sizes.max(axis=1, initial=0) / 300)),
             "inverted": (corners[:, 2:] < corners[:, :2] - 1).any(axis=1),
-            "far outside": _misfits(corners, sizes, margin=0.1),
-            "swapped": _misfits(corners, sizes[:, ::-1]),
+            "far outside": misfits(corners, sizes, margin=0.1),
+            "swapped": misfits(corners, sizes[:, ::-1]),
         } | {
-            box_format: _misfits(to_corners(written, box_format, None), sizes)
-            for box_format in _PIXEL_FORMATS
+            box_format: misfits(to_corners(written, box_format, None), sizes) for box_format in PIXEL_FORMATS
         }
         self._counts.update({kind: int(flags.sum()) for kind, flags in kinds.items()})
 
@@ -141,26 +141,26 @@ class BoxCheck:
                 f"({max(counts['small'], counts['fractions']):,} of {total:,} boxes); write boxes in pixels, "
                 f"or declare their format, as in {option(self._name, f'normalized-{self._assumed}')}"
             )
-        misfits = counts[self._assumed]
-        best = min(_PIXEL_FORMATS, key=counts.__getitem__)
+        count = counts[self._assumed]
+        best = min(PIXEL_FORMATS, key=counts.__getitem__)
         hint = f"declare their format, as in {option(self._name, best if best != self._assumed else 'xywh')}"
         if is_common(counts["inverted"], total):
             return f"{counts['inverted']:,} of {total:,} {what} have a negative width or height; {hint}"
-        if self._declared or misfits < FEWEST_TO_JUDGE or not is_common(misfits, total):
+        if self._declared or count < FEWEST_TO_JUDGE or not is_common(count, total):
             return None
-        outside = f"{misfits:,} of {total:,} {what} extend beyond their image"
+        outside = f"{count:,} of {total:,} {what} extend beyond their image"
         override = f"pass --{self._name.replace('_', '-')} {self._assumed} if the boxes are right as they are"
-        if counts["swapped"] <= min(misfits / 10, counts[best]):
+        if counts["swapped"] <= min(count / 10, counts[best]):
             return (
                 f"{outside}, but fit if the image's width and height are swapped; "
                 f"give sizes as width, height, or {override}"
             )
-        if counts[best] <= misfits / 10:
+        if counts[best] <= count / 10:
             return f"{outside} when read as {self._assumed}, but fit as {best}; {hint}, or {override}"
         return None
 
 
-def _misfits(corners: NDArray, sizes: NDArray, margin: float = 0.02) -> NDArray:
+def misfits(corners: NDArray, sizes: NDArray, margin: float = 0.02) -> NDArray:
     """Return (N,) flags for boxes that are inverted, or over `margin` of a side plus 2 pixels outside."""
     slack, start, end = margin * sizes + 2, corners[:, :2], corners[:, 2:]
     return np.logical_or(*((end < start - 1) | (start < -slack) | (end > sizes + slack)).T)

@@ -9,10 +9,12 @@ from sbg.datasets.formats.coco import FILE_NAME
 from sbg.datasets.synthetic import write_scenes
 from sbg.errors import UserError
 from sbg.evaluate import Results
+from sbg.evaluate.folder import EXAMPLE_FILE
 from sbg.extract import extract
+from sbg.files import require_replaceable
 from sbg.predict import draw_graph, load_predictor
 from sbg.project.project import Project
-from sbg.project.scoring import evaluate_project
+from sbg.project.scoring import evaluate_project, require_replaceable_results
 from sbg.settings import (
     DataSettings,
     DetectorSettings,
@@ -34,6 +36,8 @@ _EXAMPLE_CANDIDATES = 40
 def run_demo(out: Path | str) -> Results:
     """Make a whole project in `out` and return its results. An earlier demo there is continued."""
     settings = _start_project(Path(out).absolute())
+    require_replaceable_results(Project(settings))
+    require_replaceable([settings.results / EXAMPLE_FILE], "choose another --out")
     say(
         "The scenes are synthetic, so the results show how the method works, "
         "but not how good it is on real data."
@@ -48,7 +52,7 @@ def run_demo(out: Path | str) -> Results:
     for recipe in ("paper", "balanced"):
         say(describe_training(cache, train_bgan(cache, recipe)))
     results = evaluate_project(Project(settings), "test", settings.results)
-    _draw_example(settings, settings.results / "example.png")
+    _draw_example(settings, settings.results / EXAMPLE_FILE)
     return results
 
 

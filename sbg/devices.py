@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.metadata import version
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,8 @@ from sbg.errors import UserError, pip_install
 # The first drivers of CUDA 12 and 13, and the compute capabilities that torch's builds for them cover.
 _CUDA_12_DRIVER, _CUDA_13_DRIVER = 525, 580
 _OLDEST_CARD, _OLDEST_CUDA_13_CARD, _NEWEST_CUDA_12_CARD = 5.0, 7.5, 9.0
+# PyTorch publishes no builds for CUDA 12 after this release.
+_LAST_CUDA_12_RELEASE = "torch==2.14.1 torchvision==0.29.1"
 
 
 def pick_device() -> torch.device:
@@ -46,7 +47,8 @@ def describe_device() -> str:
     """Return one line that names the device. If torch cannot use a GPU, the line says how to fix that."""
     device = pick_device()
     if device.type == "cuda":
-        total = torch.cuda.mem_get_info(device)[1]
+        with explain_out_of_memory("stop other programs that use the GPU"):
+            total = torch.cuda.mem_get_info(device)[1]  # This is the first call that takes memory on the GPU.
         return f"Device: {device}, {torch.cuda.get_device_name(device)} with {total / 2**30:.0f} GB."
     threads = torch.get_num_threads()
     line = f"Device: the CPU, {threads} {'thread' if threads == 1 else 'threads'}."
@@ -65,14 +67,14 @@ def _gpu_fix() -> str:
         return "this GPU is too old for any build of torch."
     if capability is None or (driver < _CUDA_13_DRIVER and capability > _NEWEST_CUDA_12_CARD):
         return f"update the NVIDIA driver from version {driver} to {_CUDA_13_DRIVER} or later."
-    build = "13.0" if driver >= _CUDA_13_DRIVER and capability >= _OLDEST_CUDA_13_CARD else "12.6"
-    if torch.version.cuda == build:
+    takes_cuda_13 = driver >= _CUDA_13_DRIVER and capability >= _OLDEST_CUDA_13_CARD
+    if (torch.version.cuda or "").startswith("13." if takes_cuda_13 else "12.6"):
         return (
             "this build of torch should work with this GPU, so check the variable CUDA_VISIBLE_DEVICES. "
             "If you have just updated the driver, restart the computer."
         )
-    packages = " ".join(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision"))
-    index = f"https://download.pytorch.org/whl/cu{build.replace('.', '')}"
+    packages, build = ("torch torchvision", "cu130") if takes_cuda_13 else (_LAST_CUDA_12_RELEASE, "cu126")
+    index = f"https://download.pytorch.org/whl/{build}"
     return f"run {pip_install(f'--force-reinstall {packages} --index-url {index}')}."
 
 
@@ -87,12 +89,18 @@ def _ask_driver(field: str) -> str:
 
 @contextmanager
 def explain_out_of_memory(fix: str) -> Iterator[None]:
-    """Turn torch's out-of-memory error into a message of one line. `fix` names the setting to change."""
+    """Turn the errors of a full or busy GPU into a message of one line. `fix` names the setting to change."""
+    use_cpu = "set CUDA_VISIBLE_DEVICES to an empty value to use the CPU"
     try:
         yield
     except torch.OutOfMemoryError:
+        raise UserError(f"the GPU ran out of memory; {fix}, or {use_cpu}") from None
+    except torch.AcceleratorError as error:
+        if not (cause := re.search("out of memory|busy or unavailable", str(error))):
+            raise
         raise UserError(
-            f"the GPU ran out of memory; {fix}, or set CUDA_VISIBLE_DEVICES to an empty value to use the CPU"
+            f"the GPU is {cause[0]}, probably because another program uses it; stop that program, "
+            f"choose another GPU with CUDA_VISIBLE_DEVICES, or {use_cpu}"
         ) from None
 
 
@@ -132,8 +140,9 @@ def join_world() -> Iterator[World]:
                 f"give torchrun --nproc-per-node {gpus}"
             )
         torch.cuda.set_device(device)
+    has_nccl = device.type == "cuda" and sys.platform != "win32"
     # A process that runs out of work early may wait long for the others.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
+    dist.init_process_group("nccl" if has_nccl else "gloo", timeout=timedelta(hours=12))
     yield World(dist.get_rank(), dist.get_world_size(), device)
     # This is skipped after an error, because NCCL would then wait forever for the other processes.
     # torchrun ends them.

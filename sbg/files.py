@@ -1,12 +1,18 @@
-"""Digesting files, and replacing them without a moment at which they are half written."""
+"""The one place that writes, replaces and deletes files outside a cache.
+
+sbg replaces or deletes a file only if it wrote that file itself, for the same project or model, and the file
+is unchanged since. No option lifts this rule. To know its files, sbg keeps a record of each in the folder
+`.sbg` beside it. A file that has a checksum of its own, such as a file of weights, needs no record.
+"""
 
 import errno
 import hashlib
+import os
 import shutil
-import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,52 +21,128 @@ from filelock import FileLock
 
 from sbg.errors import UserError
 
-_LOCK = ".lock"
+RECORDS = ".sbg"
 _SCRATCH_PREFIX = ".sbg-scratch-"
+_OTHER_PLACE = "choose another place for the output"
+
+Owner = str | Callable[[Path], bool]
+"""Whom a file is written for. A text names the model, and goes into the file's record. A function takes the
+place of a record: it reads an existing file, and tells whether that file may be replaced."""
+
+
+def why_protected(path: Path, owner: Owner = "") -> str | None:
+    """Say why `path` must not be replaced. Return None if it may be, or if there is nothing to lose."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        return "is a folder or a link"
+    if not path.exists() or not path.stat().st_size:
+        return None
+    if callable(owner):
+        return None if owner(path) else "is not an unchanged file that sbg wrote for this project or model"
+    if not has_record(path):
+        return "exists, and sbg has no record that it wrote this file"
+    owners = dict(line.partition(" ")[::2] for line in _record(path).read_text("ascii").splitlines())
+    recorded = owners.get(digest_bytes(path))
+    if recorded is None:
+        return "was changed after sbg wrote it"
+    return None if recorded == _digest_text(owner) else "was written for another model"
+
+
+def require_replaceable(paths: Iterable[Path], way_out: str = _OTHER_PLACE, owner: Owner = "") -> None:
+    """Refuse if one of `paths` must not be replaced. Commands call this before their long work."""
+    for path in paths:
+        if cause := why_protected(path, owner):
+            raise UserError(f"{path} {cause}, so sbg does not replace it; {way_out}, or rename it")
+
+
+def numbered(stem: str) -> Iterator[str]:
+    """Yield `stem`, `stem-2`, `stem-3` and so on, for a writer that may choose the names of its files."""
+    return (stem if number == 1 else f"{stem}-{number}" for number in count(1))
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path with `path`'s suffix, which becomes `path` if the block succeeds."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
-    with _explain_full_disk(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+def replacing(path: Path, owner: Owner = "") -> Iterator[Path]:
+    """Yield a scratch path with the name of `path`, which becomes `path` if the block succeeds."""
+    with replacing_together(path.parent, [path.name], owner) as scratch, _explain_full_disk(path):
+        yield scratch / path.name
 
 
 @contextmanager
-def replacing_together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
-    """Yield a scratch folder whose files take the place of all `names` in `folder` if the block succeeds.
+def replacing_together(folder: Path, names: Sequence[str], owner: Owner = "") -> Iterator[Path]:
+    """Yield a scratch folder whose files take the place of all `names` in `folder` if the block succeeds."""
+    with scratch_folder(folder) as scratch:
+        yield scratch
+        move_files(scratch, folder, names, owner)
 
-    Old and new files are never there at once. The last of `names` is removed first and written last, so the
-    set is complete if that file exists. Other files in `folder` stay.
+
+def move_files(scratch: Path, folder: Path, names: Sequence[str], owner: Owner = "") -> None:
+    """Replace all `names` in `folder` by the files that `scratch` has. Other files in `folder` stay.
+
+    Old and new files are never there at once. The last of several `names` is removed first and written last,
+    so the set is complete if that file exists.
     """
-    with _explain_full_disk(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder)
-        with (
-            tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=folder) as scratch,
-            FileLock(Path(scratch, _LOCK)),
-        ):
-            yield Path(scratch)
-            for name in reversed(names):
-                (folder / name).unlink(missing_ok=True)
-            for name in names:
-                if (file := Path(scratch, name)).exists():
-                    file.replace(folder / name)
+    require_replaceable((folder / name for name in names), owner=owner)
+    written = [name for name in names if (scratch / name).exists()]
+    for name in written if isinstance(owner, str) else ():
+        # The record comes first and keeps its earlier lines, so a killed process leaves no unknown file.
+        record_as_own(folder / name, str(owner), contents=scratch / name)
+    for name in reversed(names) if len(names) > 1 else ():
+        (folder / name).unlink(missing_ok=True)
+    for name in written:
+        (scratch / name).replace(folder / name)
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """Remove the scratch folders of killed commands. A running command still holds its folder's lock."""
-    for lock in list(folder.glob(f"{_SCRATCH_PREFIX}*/{_LOCK}")):
-        with suppress(OSError):  # filelock's `Timeout` is an `OSError` too.
-            with FileLock(lock, timeout=0):
-                pass
-            shutil.rmtree(lock.parent)
+def remove_if_own(path: Path) -> bool:
+    """Delete `path` and its record, unless the file is protected. Return whether the file is gone."""
+    if why_protected(path):
+        return False
+    path.unlink(missing_ok=True)
+    _record(path).unlink(missing_ok=True)
+    return True
+
+
+def record_as_own(path: Path, owner: str = "", contents: Path | None = None) -> None:
+    """Record that sbg wrote `path`, with the bytes of the file `contents` if they are not there yet."""
+    _record(path).parent.mkdir(exist_ok=True)
+    with _record(path).open("a", encoding="ascii") as record:
+        record.write(f"{digest_bytes(contents or path)} {_digest_text(owner)}\n")
+
+
+def has_record(path: Path) -> bool:
+    return _record(path).is_file()
+
+
+def _record(path: Path) -> Path:
+    # With the file's own name, a search for `*.csv` would find the record too.
+    return path.parent / RECORDS / _digest_text(path.name)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new hidden folder in `parent`, and remove the ones that killed commands have left there."""
+    scratch = parent / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex}"
+    with _explain_full_disk(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        for other in list(parent.glob(f"{_SCRATCH_PREFIX}*/")):
+            # A running command holds the lock of its folder. filelock's `Timeout` is an `OSError` too.
+            with suppress(OSError), _locked(other, timeout=0):
+                shutil.rmtree(other)
+        with _locked(scratch):
+            scratch.mkdir()
+            try:
+                yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _locked(scratch: Path, timeout: float = -1) -> Iterator[None]:
+    lock = FileLock(scratch.with_suffix(".lock"), timeout=timeout)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -78,3 +160,7 @@ def digest_bytes(path: Path) -> str:
     algorithm: Any = xxhash.xxh3_64
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def _digest_text(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(text))

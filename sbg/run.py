@@ -11,6 +11,7 @@ from sbg.project.generators import configured_recipe
 from sbg.project.making import Request
 from sbg.project.project import Project
 from sbg.project.records import default_detector_path, is_own_cache
+from sbg.project.scoring import require_replaceable_results
 from sbg.project.stages import RESULTS, STAGES, Stage
 from sbg.settings import Settings, set_detector_weights
 
@@ -35,12 +36,13 @@ def run(
         The results on the test split. If everything is up to date, they are loaded from the results folder.
 
     Raises:
-        UserError: If weights or extracted splits are out of date and `force` is False, if a project with a
-            data set has an imported cache, or if a stage refuses its settings or inputs.
+        UserError: If weights or extracted splits are out of date and `force` is False, if an output would
+            replace a file that is not this project's own, if a project with a data set has an imported
+            cache, or if a stage refuses its settings or inputs.
         CacheError: If the cache is damaged or cannot be used.
     """
     configured_recipe(settings.bgan)  # This refuses wrong entries before the long work.
-    # The detector's file may exist although the settings do not name it, as after `sbg init --force`.
+    # The detector's file may exist although the settings do not name it, as after `train_detector`.
     detector = default_detector_path(settings) if settings.data and settings.needs_detector else None
     project = Project(settings.override("detector", weights=detector))
     _check_start(project)
@@ -59,6 +61,8 @@ def run(
             *(output for output in outputs if output.lineage is None),
         ]
         if wanted or (stage is RESULTS and methods):
+            if not made:
+                require_replaceable_results(project)
             made[stage] = stage.make(Request(project, wanted, stage.options, force, command, methods))
             project = project.refreshed()
         if detector and detector.exists() and settings.path:
@@ -91,10 +95,10 @@ def _check_start(project: Project) -> None:
 def _announce_or_refuse(project: Project, findings: list[Outdated], force: bool) -> set[str]:
     """Say what is out of date before anything is replaced, and return the places that were named.
 
-    Without `force`, raise a `UserError` if a costly output is among the `findings`.
+    Raise a `UserError` if an output is not the project's own, or if one is costly and `force` is False.
     """
     refused = [] if force else [finding for finding in findings if finding.stage.is_costly]
-    refused = [finding for finding in refused if finding.is_foreign][:1] or refused[:1]
+    refused = [finding for finding in findings if finding.is_foreign][:1] or refused[:1]
     for finding in findings:
         if not any(finding is first for first in refused):
             note(f"{finding}.")

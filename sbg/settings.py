@@ -30,10 +30,12 @@ PRETRAINED_TRANSFORMER = "vit_small_patch14_dinov2.lvd142m"
 Task = Literal["predcls", "sgcls", "sgdet"]
 DetectorKind = Literal["torchvision", "detectron2", "maskrcnn-benchmark", "transformers", "none"]
 Exif = Literal["raw", "upright"]
+BoxScale = PositiveInt | Literal["pixels"]
 Size = tuple[PositiveInt, PositiveInt]
 """Width and height."""
 Seed = Annotated[int, Field(ge=0, le=2**32)]
 
+_SECTIONS = ("data", "detector", "model", "train", "extract", "bgan")
 # The sections whose entries are also options of a command.
 _OPTION_SECTIONS = ("train", "extract")
 
@@ -61,6 +63,9 @@ class DataSettings(Section):
     By default, sbg compares the width and height in the annotations with those of each file."""
     box_format: BoxFormat | None = None
     """The format of the boxes, if it is not the usual one for these files."""
+    box_scale: BoxScale | None = None
+    """The longer side of the image in which the boxes were measured, or `"pixels"` for the image's own size.
+    By default, it is the N of an h5 file's array `boxes_N`, and `"pixels"` in every other format."""
     first_class: Literal[0, 1] | None = None
     """The number of the first real class, if it is not the usual one for these files."""
     first_predicate: Literal[0, 1] | None = None
@@ -178,8 +183,7 @@ class ExtractSettings(Section):
     batch_size: PositiveInt = 8
     """The number of images that a GPU takes at once."""
     mixed_precision: bool = True
-    """Whether a GPU may use float16. It does so only if a trial on val shows that no metric moves by more
-    than 0.1 points."""
+    """Whether a GPU may use float16. It does so only if that hardly changes the logits on a few images."""
 
 
 class BganSettings(Section):
@@ -297,6 +301,8 @@ class Settings(Section):
             UserError: if an entry is unknown, or if its value is not allowed.
         """
         fields = _entries(self)
+        if section not in _SECTIONS:
+            raise UserError(f"the settings have no section {section!r}; choose one of {', '.join(_SECTIONS)}")
         given = {name: value for name, value in values.items() if value is not None}
         fields[section] = (fields[section] or {}) | given
         try:
@@ -329,7 +335,7 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not TOML in UTF-8 ({error}); fix it or run `sbg init` again") from None
+        raise UserError(f"{path} is not TOML in UTF-8 ({error}); fix that line") from None
     if fields.get("version", SETTINGS_VERSION) != SETTINGS_VERSION:
         raise UserError(f"{path}: version {fields['version']} comes from a newer sbg; upgrade sbg")
     try:
@@ -350,32 +356,51 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
 def save_settings(settings: Settings, path: Path | str) -> None:
     """Write `settings`, with every path inside the file's folder made relative to it.
 
-    An entry that is at its default is written only if it is one that people look for and it has an effect.
+    In an existing settings file, only the entries that differ are changed, so its comments and layout stay.
+    Any other file is refused. A new file gets the entries that are not at their default, and those that
+    people look for.
     """
-    folder = Path(path).absolute().parent
+    path = Path(path)
+    folder = path.absolute().parent
+    wanted = _as_written(settings, folder)
+    if path.exists():
+        present, shown = _as_written(load_settings(path), folder), set()
+        document = tomlkit.parse(path.read_bytes().decode("utf-8-sig"))
+    else:
+        present, shown = (
+            _as_written(Settings(data=DataSettings(path=Path())), folder),
+            _shown_entries(settings),
+        )
+        document = tomlkit.document()
+        wanted["model.task"] = settings.model.task if "model.task" in shown else None
+    for entry in wanted | present:
+        section, _, name = entry.rpartition(".")
+        if (value := wanted.get(entry)) is None:
+            (document.get(section, {}) if section else document).pop(name, None)
+        elif entry in shown or value != present.get(entry):
+            (document.setdefault(section, tomlkit.table()) if section else document)[name] = value
+    # The new text holds all that the user wrote, so the file need not be unchanged.
+    with replacing(path.resolve(), lambda _: True) as scratch:
+        scratch.write_bytes(tomlkit.dumps(document).encode())
+
+
+def _as_written(settings: Settings, folder: Path) -> dict[str, Any]:
+    """Return every entry by its dotted name, with the value that a file in `folder` would hold."""
 
     def portable(entry: Path) -> str:
         return (entry.relative_to(folder) if entry.is_relative_to(folder) else entry).as_posix()
 
-    fields = _map_paths(settings.model_dump(exclude_none=True), portable)
+    fields = _map_paths(_entries(settings), portable)
     if "://" not in settings.cache:
         fields["cache"] = portable(Path(settings.cache))
-    defaults = Settings(data=DataSettings(path=Path())).model_dump(mode="json")
-    shown = _shown_entries(settings)
-    for section in [name for name, entries in fields.items() if isinstance(entries, dict)]:
-        fields[section] = {
-            name: value
-            for name, value in fields[section].items()
-            if f"{section}.{name}" in shown or value != defaults[section].get(name)
-        }
-    if not fields["bgan"]:
-        del fields["bgan"]
-    with replacing(Path(path)) as scratch:
-        scratch.write_text(tomlkit.dumps(fields), encoding="utf-8")
+    sections = {section: fields.pop(section) or {} for section in _SECTIONS}
+    return fields | {
+        f"{section}.{name}": entries[name] for section, entries in sections.items() for name in entries
+    }
 
 
 def _shown_entries(settings: Settings) -> set[str]:
-    model, shown = settings.model, {"data.path", "extract.feature_width"}
+    model, shown = settings.model, {"version", "cache", "results", "data.path", "extract.feature_width"}
     if model.checkpoint is not None:
         return shown | ({"model.task"} if "task" in model.model_fields_set else set())
     return shown | {
@@ -390,12 +415,7 @@ def _shown_entries(settings: Settings) -> set[str]:
 
 def set_detector_weights(config: Path, weights: Path) -> None:
     """Set `weights` under [detector] in the settings file `config`, and keep its comments and layout."""
-    folder, weights = config.absolute().parent, weights.absolute()
-    entry = weights.relative_to(folder) if weights.is_relative_to(folder) else weights
-    document = tomlkit.parse(config.read_text(encoding="utf-8-sig"))
-    document.setdefault("detector", tomlkit.table())["weights"] = entry.as_posix()
-    with replacing(config.resolve()) as scratch:
-        scratch.write_text(tomlkit.dumps(document), encoding="utf-8")
+    save_settings(load_settings(config).override("detector", weights=weights.absolute()), config)
 
 
 def _place(cache: str) -> Path | str:

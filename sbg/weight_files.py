@@ -10,6 +10,7 @@ import time
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch import Tensor
 
 from sbg.cache_schema.weights import checksum, digest_tensors, encode_weights
 from sbg.errors import UserError
-from sbg.files import replacing
+from sbg.files import has_record, record_as_own, replacing, require_replaceable
 
 MODEL_KEY, DETECTOR_KEY = "sbg.model", "sbg.detector"
 
@@ -29,8 +30,19 @@ MODEL_KEY, DETECTOR_KEY = "sbg.model", "sbg.detector"
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], key: str, header: Mapping[str, Any]) -> None:
     """Write `tensors` to `path`, and store `header` as JSON in the metadata entry `key`."""
     stored = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
-    with replacing(path) as scratch:
+    with replacing(path, partial(are_intact_weights, key)) as scratch:
         scratch.write_bytes(encode_weights(stored, key, header))
+
+
+def are_intact_weights(key: str, path: Path) -> bool:
+    """Return whether `path` is a file that `save_tensors` wrote with `key`, and is unchanged."""
+    if (header := read_metadata(path, key)) is None:
+        return False
+    try:
+        load_tensors(path, header)
+    except UserError:
+        return False
+    return True
 
 
 def read_metadata(path: Path, key: str) -> dict[str, Any] | None:
@@ -57,7 +69,7 @@ def load_tensors(path: Path, header: Mapping[str, Any]) -> dict[str, Tensor]:
     if "checksum" in header and header["checksum"] != checksum(arrays, header):
         raise UserError(
             f"{path}: the file was altered after it was saved; "
-            "copy the file again, or train again with --force"
+            "copy the file again, or rename it and train again"
         )
     return tensors
 
@@ -127,8 +139,11 @@ class ResumeFile:
         if not is_intact or not isinstance(state, dict) or not state.keys() >= self.parts.keys():
             raise UserError(
                 f"{self.path}: the file is damaged, so training cannot resume; "
-                "delete the file to start the training from the beginning"
+                "rename the file to start the training from the beginning"
             )
+        if not has_record(self.path):  # The file was copied here, or an earlier release wrote it.
+            record_as_own(self.path)
+        require_replaceable([self.path], "train under another name for the weights")
         if state.pop("run", None) != self.run:
             return None
         for name, part in self.parts.items():

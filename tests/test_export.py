@@ -222,7 +222,7 @@ def test_only_an_earlier_export_is_replaced(toy_cache, tmp_path, format):
         export(toy_cache, "none", tmp_path / "out", format=earlier)
         export(toy_cache, "none", tmp_path / "out", format=format)
     torch.save({"predictions": []}, tmp_path / "out", _use_new_zipfile_serialization=False)
-    with pytest.raises(UserError, match="is not an export of sbg"):
+    with pytest.raises(UserError, match="was changed after sbg wrote it"):
         export(toy_cache, "none", tmp_path / "out", format=format)
     assert torch.load(tmp_path / "out") == {"predictions": []}
 

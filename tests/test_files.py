@@ -38,13 +38,23 @@ with replacing_together(Path(sys.argv[1]), ["table.csv"]) as scratch:
 
 def test_only_the_scratch_folder_of_a_killed_command_is_removed(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, tmp_path], check=True)
-    (abandoned,) = tmp_path.iterdir()
+    assert (abandoned := list(tmp_path.iterdir()))
     (tmp_path / ".my_notes").mkdir()
     (tmp_path / ".my_notes/table.csv").touch()
     with replacing_together(tmp_path, ["table.csv"]) as running:
-        assert not abandoned.exists()
+        assert not any(path.exists() for path in abandoned)
         (running / "table.csv").write_text("first")
         with replacing_together(tmp_path, ["table.csv"]) as later:
             (later / "table.csv").write_text("second")
     assert (tmp_path / "table.csv").read_text() == "first"
-    assert {path.name for path in tmp_path.iterdir()} == {"table.csv", ".my_notes"}
+    assert {path.name for path in tmp_path.iterdir()} == {"table.csv", ".my_notes", ".sbg"}
+
+
+def test_windows_gets_a_whole_path_to_another_drive(tmp_path, monkeypatch, toy_cache, sbg):
+    def relpath(path, start):
+        raise ValueError("path is on mount 'D:', start on mount 'C:'")
+
+    sbg("eval", "--cache", toy_cache.location, "--out", tmp_path / "results", "--no-report")
+    monkeypatch.setattr("os.path.relpath", relpath)
+    sbg("table", tmp_path / "results", "--out", tmp_path / "paper")
+    assert (tmp_path / "results").as_posix() in (tmp_path / "paper/table_sources.json").read_text()

@@ -35,3 +35,8 @@ def test_wrong_settings_are_refused_by_entry(tmp_path, text, message):
     (tmp_path / "sbg.toml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_settings(tmp_path / "sbg.toml")
+
+
+def test_an_unknown_section_is_named():
+    with pytest.raises(UserError, match="no section 'training'; choose one of data"):
+        Settings().override("training", seed=1)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 from sbg.ablate.variants import TABLES, Variant
 from sbg.cache_schema import Cache
 from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.lineage import relative_path
 from sbg.console import note
 from sbg.corrections import CannotFitError, Correction, Reweight, Uncorrected, fitting_splits
 from sbg.evaluate import Results, Scores, paired_difference, score_parts
@@ -20,6 +20,7 @@ from sbg.evaluate.rows import new_rows
 from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.tallies_file import TALLIES_FILE
 from sbg.evaluate.text import with_notes, write_csv
+from sbg.files import replacing_together, require_replaceable, scratch_folder
 from sbg.overlap.splits import require_unseen
 from sbg.settings import Settings
 from sbg.train_bgan import PaperRecipe, Recipe, train_generator
@@ -27,6 +28,7 @@ from sbg.train_bgan.recipes import resolve_recipe
 from sbg.train_bgan.stage import new_generator
 
 _BASELINES: dict[Variant, type[Correction]] = {"none": Uncorrected, "reweight": Reweight}
+_MEANS_FILE, _RUNS_FILE = _FILES = "ablations.csv", "ablation_runs.csv"
 
 
 def ablate(
@@ -46,6 +48,8 @@ def ablate(
     """
     out = Path(out)
     cache = Cache(settings.cache)
+    owner = f"{cache.header.model} in {relative_path(cache.location, out)}"
+    require_replaceable((out / name for name in _FILES), "choose another folder with --out", owner)
     study = _Study(settings, cache, split, iterations, out / "runs", require_unseen(cache, split, {}))
     for line in study.warnings:
         note(line)
@@ -61,8 +65,8 @@ def ablate(
             if not study.is_done(variant, seed):
                 note(f"Variant {position} of {len(wanted)}: table {table}, {name}, seed {seed}")
                 study.run(variant, seed)
-                _write_tables(study, seeds, out)
-    return _write_tables(study, seeds, out)
+                _write_tables(study, seeds, out, owner)
+    return _write_tables(study, seeds, out, owner)
 
 
 @dataclass(frozen=True)
@@ -124,10 +128,8 @@ class _Study:
         from sbg.ablate.joint import train_both_ways
 
         recipe = self._recipe(PaperRecipe())
-        with TemporaryDirectory(dir=self.folder) as scratch:
-            cache, generators = train_both_ways(
-                self.settings, self.cache, recipe, seed, self.split, Path(scratch)
-            )
+        with scratch_folder(self.folder) as scratch:
+            cache, generators = train_both_ways(self.settings, self.cache, recipe, seed, self.split, scratch)
             self._score("joint", seed, cache, generators["joint"])
             self._score("gradual", seed, cache, generators["gradual"])
 
@@ -166,7 +168,7 @@ class _Study:
         return self.folder / digest([contents, identity, None if variant in _BASELINES else seed])
 
 
-def _write_tables(study: _Study, seeds: int, out: Path) -> pd.DataFrame:
+def _write_tables(study: _Study, seeds: int, out: Path, owner: str) -> pd.DataFrame:
     means, runs = [], []
     for table, variants in TABLES.items():
         for name, variant in variants.items():
@@ -190,8 +192,9 @@ def _write_tables(study: _Study, seeds: int, out: Path) -> pd.DataFrame:
             mark = {} if corrected[0].exact_k is None else {"approximate": not is_exact}
             means.append(label | {"seeds": len(done)} | values.mean().to_dict() | spread | mark)
     summary = pd.DataFrame(means)
-    write_csv(with_notes(summary, study.warnings), out / "ablations.csv")
-    write_csv(with_notes(pd.DataFrame(runs), study.warnings), out / "ablation_runs.csv")
+    with replacing_together(out, _FILES, owner) as scratch:
+        write_csv(with_notes(summary, study.warnings), scratch / _MEANS_FILE)
+        write_csv(with_notes(pd.DataFrame(runs), study.warnings), scratch / _RUNS_FILE)
     return summary
 
 

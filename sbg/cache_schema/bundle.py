@@ -7,6 +7,7 @@ bundle's name ends in a digest of those checksums, so two writers that use the s
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,6 +26,8 @@ from sbg.errors import DamageError
 
 METADATA_KEY = "zarr.json"
 TABLES = "tables"
+PART_NAME = re.compile(r"part-\d+-[0-9a-f]+")
+BUNDLE_NAME = re.compile(rf"{PART_NAME.pattern}|{TABLES}-[0-9a-f]+")
 _CHUNK_BYTES = 64 << 20
 
 
@@ -138,9 +141,7 @@ class Bundle:
 def _damage(store: Store, key: str, fault: str) -> DamageError:
     is_in_split = "/" in key and not key.startswith(f"{TABLES}-")
     fix = (
-        "run the command that wrote this split again"
-        if is_in_split
-        else "delete the cache and make a new one"
+        "run the command that wrote this split again" if is_in_split else "make a new cache in another place"
     )
     return DamageError(f"{store.location}/{key} is {fault}; {fix}, or copy the cache again")
 

@@ -11,6 +11,7 @@ import xxhash
 from pydantic import BaseModel, ValidationError
 
 from sbg.cache_schema.bundle import (
+    BUNDLE_NAME,
     METADATA_KEY,
     TABLES,
     Bundle,
@@ -43,6 +44,11 @@ _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 def sealed(content: Mapping[str, Any]) -> bytes:
     """Return the `zarr.json` of the root or of a split, which holds `content` and a checksum of `content`."""
     return group_metadata({"sbg": content, "checksum": digest(content)})
+
+
+def _is_beside_splits(name: str) -> bool:
+    """Return whether `name` is hidden, or is the header, a part of it, the tables or the generators."""
+    return name.startswith((f"{TABLES}-", "zarr.", ".")) or name == GENERATORS
 
 
 def _read_images(bundle: Bundle) -> list[AnnotatedImage]:
@@ -103,12 +109,7 @@ class Cache:
         names = store.children("")
         if METADATA_KEY in names:
             return cls(location)
-        # A process that is killed while it creates a cache leaves tables and a partial header behind, and
-        # `clear` leaves the generators. These do not count as other files.
-        others = [
-            name for name in names if not name.startswith((f"{TABLES}-", "zarr.", ".")) and name != GENERATORS
-        ]
-        if not all(map(store.is_emptied, others)):
+        if not all(store.is_emptied(name) for name in names if not _is_beside_splits(name)):
             raise CacheError(f"{store.location} holds other files and is not a cache; choose another --cache")
         return None
 
@@ -127,9 +128,7 @@ class Cache:
     def require_header(self, header: Header) -> None:
         """Refuse `header` if it describes another model, data set or feature layout than this cache has."""
         if difference := self.header.difference(header):
-            raise CacheError(
-                f"{self.location} was made with {difference}; choose another --cache, or delete this cache"
-            )
+            raise CacheError(f"{self.location} was made with {difference}; choose another --cache")
 
     def replace_header(self, header: Header, tables: Mapping[str, Array]) -> None:
         """Store `header`, and replace the cache's tables if `tables` is not empty.
@@ -242,6 +241,10 @@ class Cache:
         """Return whether split train came from `sbg import --annotations`."""
         return self._is_finished("train") and not self.manifest("train").has_logits
 
+    def is_unfinished_import(self) -> bool:
+        """Return whether an import began this cache, and has not finished any split."""
+        return not (self.header.fingerprints or self.splits())
+
     def is_whole(self, split: str) -> bool:
         """Return whether every checksum of a finished split is correct."""
         try:
@@ -262,13 +265,27 @@ class Cache:
         self.store.delete(f"{split}/{METADATA_KEY}")
 
     def delete_split(self, split: str) -> None:
-        """Delete a split.
+        """Delete a split. A file that the user has put into its folder stays.
 
         The manifest is deleted first, so that a killed process leaves an unfinished split and never a damaged
         one.
         """
         self.withdraw_split(split)
-        self.store.delete_folder(split)
+        for name in filter(BUNDLE_NAME.fullmatch, self.store.children(split)):
+            self.store.delete_folder(f"{split}/{name}")
+        if not any(path.startswith(f"{split}/") for path in self.other_files([split])):
+            self.store.delete_folder(split)
+
+    def other_files(self, splits: Collection[str]) -> list[str]:
+        """Return the paths of what sbg did not write into the cache, and of any split but `splits`."""
+        paths = []
+        for name in self.store.children(""):
+            if name in splits:
+                inside = (each for each in self.store.children(name) if not BUNDLE_NAME.fullmatch(each))
+                paths += [f"{name}/{each}" for each in inside if not each.startswith(("zarr.", "."))]
+            elif not (_is_beside_splits(name) or self.store.is_emptied(name)):
+                paths.append(name)
+        return paths
 
     def clear(self) -> None:
         """Delete everything except the generators, whose recipes tell sbg what to train again."""

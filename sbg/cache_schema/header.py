@@ -10,6 +10,8 @@ from sbg.cache_schema.lineage import Lineage
 FORMAT_VERSION = 4
 """The newest format version. Only a cache whose train split came from annotations gets this version."""
 BACKGROUND = "__background__"
+CLASSIFIER = "classifier"
+"""The `model` of a generator that corrects a classifier."""
 FITTED_SPLITS = ("train", "val")
 """The splits that models and corrections learn from. Every other split is a test split."""
 DATASET_KEY = "dataset"

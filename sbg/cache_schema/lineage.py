@@ -107,7 +107,12 @@ def file_key(name: str) -> str:
 
 
 def relative_path(path: Path | str, folder: Path) -> str:
-    """Return the path from `folder` to `path`, which stays valid when a whole project is moved."""
+    """Return the path from `folder` to `path`, which stays valid when a whole project is moved.
+
+    An `s3://` address is returned as it is.
+    """
+    if "://" in str(path):
+        return str(path)
     try:
         return Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()
     except ValueError:  # Windows has no relative path from one drive to another.

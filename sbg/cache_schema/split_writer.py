@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import xxhash
 
-from sbg.cache_schema.bundle import METADATA_KEY, TABLES, Bundle, write_bundle
+from sbg.cache_schema.bundle import BUNDLE_NAME, METADATA_KEY, PART_NAME, TABLES, Bundle, write_bundle
 from sbg.cache_schema.cache import GENERATORS, Cache, sealed
 from sbg.cache_schema.header import Coverage, Manifest
 from sbg.cache_schema.images import unpack_images
@@ -21,7 +21,6 @@ PART_BYTES = 128 << 20
 PART_IMAGES = 1024
 
 _SCRATCH_KEY = re.compile(r"\.[0-9a-f]{32}\.partial$")
-_PART_NAME = re.compile(r"part-(\d+)-[0-9a-f]+")
 # A polynomial hash of the images' digests: it depends on their order, but not on where parts end.
 _HASH_BASE, _HASH_MODULUS = 1_000_003, 2**61 - 1
 
@@ -162,7 +161,7 @@ class SplitWriter:
         """Delete what killed or slower writers left behind. Only names that sbg itself makes are deleted."""
         kept = set(manifest.bundles)
         for name in self._store.children(self._split):
-            if name not in kept and (_PART_NAME.fullmatch(name) or name.startswith(f"{TABLES}-")):
+            if name not in kept and BUNDLE_NAME.fullmatch(name):
                 self._store.delete_folder(f"{self._split}/{name}")
         keys = [*self._store.children(""), *self._store.keys_under(self._split)]
         if self._cache.header.tables:
@@ -173,7 +172,7 @@ class SplitWriter:
 
     def _committed(self) -> list[Bundle]:
         bundles = []
-        for name in filter(_PART_NAME.fullmatch, self._store.children(self._split)):
+        for name in filter(PART_NAME.fullmatch, self._store.children(self._split)):
             try:
                 bundles.append(Bundle.open(self._store, f"{self._split}/{name}"))
             except DamageError:
@@ -184,7 +183,7 @@ class SplitWriter:
         if source != self._source:
             raise CacheError(
                 f"{self._cache.location}: split {self._split} was made from other data or settings; "
-                f"choose another --cache, or delete {self._cache.location}/{self._split}"
+                "write these outputs to a new cache with --cache"
             )
 
 

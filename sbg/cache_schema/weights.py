@@ -52,7 +52,8 @@ def decode_generator(data: bytes, origin: str) -> tuple[dict[str, Array], dict[s
     `origin` is the name of the file in error messages.
     """
     damaged = DamageError(
-        f"{origin} is cut short, was altered, or is not a safetensors file; run `sbg train-bgan` again"
+        f"{origin} is cut short, was altered, or is not a safetensors file; "
+        "copy the file again, or move it away and run `sbg train-bgan` again"
     )
     try:
         tensors = safetensors.numpy.load(data)

@@ -1,5 +1,6 @@
 """`sbg eval`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -26,7 +27,7 @@ from sbg.commands.options import (
     "--out",
     type=FOLDER,
     help="The folder for the results. The rows of earlier runs in it are kept, "
-    "and results of the test split are never replaced by those of another split.  [default: "
+    "and the results of another model or test split are never replaced.  [default: "
     "results for test, otherwise results/SPLIT]",
 )
 @method_options(
@@ -105,9 +106,11 @@ def command(
 
     It needs only the cache. It prints a table, and writes CSV files and a report.
     """
+    from sbg.cache_schema import Cache
+    from sbg.corrections.saving import holds_fit
     from sbg.evaluate.grid import show_results
-    from sbg.evaluate.methods import require_replaceable_fit
     from sbg.evaluate.results import split_folder
+    from sbg.files import require_replaceable
     from sbg.project.project import Project
     from sbg.project.scoring import evaluate_project
 
@@ -115,9 +118,11 @@ def command(
     out = out or split_folder(settings.results, split)
     if save_fit:
         methods.require_one_fit("--save-fit")
-        require_replaceable_fit(save_fit)
     show_device()
     corrections = methods.load()
+    if save_fit:
+        is_earlier_fit = partial(holds_fit, corrections[0].method, Cache(settings.cache).header)
+        require_replaceable([save_fit], "give --save-fit another file", is_earlier_fit)
     try:
         results = evaluate_project(
             Project(settings),

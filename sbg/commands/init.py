@@ -73,9 +73,9 @@ def _check_model(_context: click.Context, _option: click.Parameter, name: str | 
 )
 @click.option(
     "--checkpoint",
-    type=FILE,
-    help="A Scene-Graph-Benchmark checkpoint. With --detector torchvision or detectron2, "
-    "the weights of that detector.",
+    type=click.Path(path_type=Path),
+    help="A Scene-Graph-Benchmark checkpoint, or the folder of its run. "
+    "With --detector torchvision or detectron2, the weights of that detector.",
 )
 @click.option(
     "--model-config",
@@ -101,6 +101,12 @@ def _check_model(_context: click.Context, _option: click.Parameter, name: str | 
     metavar="FORMAT",
     help="The format of the boxes, if it is not the usual one for these files. It is xyxy, "
     "xywh or cxcywh, with `normalized-` in front for fractions of the image.",
+)
+@click.option(
+    "--box-scale",
+    metavar="N|pixels",
+    help="The longer side of the image in which the boxes were measured, "
+    "or `pixels` for each image's own size.  [default: N for an h5 file's `boxes_N`, and otherwise pixels]",
 )
 @click.option(
     "--first-class",
@@ -153,8 +159,8 @@ def _check_model(_context: click.Context, _option: click.Parameter, name: str | 
 @click.option(
     "--force",
     is_flag=True,
-    help="Write the settings file anew. An image that an earlier `sbg init` put into train, "
-    "val or test stays in that split.",
+    help="Update an existing settings file. Only the entries that you give are changed, "
+    "and an image that is in train, val or test stays in that split.",
 )
 def command(data: Path, config: Path | None, **options: Any) -> None:
     """Check a data set, count its predicates, and write sbg.toml.

@@ -36,8 +36,9 @@ _SCORE = click.FloatRange(0, 1)
 )
 @click.option(
     "--checkpoint",
-    type=FILE,
-    help="Weights from `sbg train-sgg`, a Scene-Graph-Benchmark checkpoint, or `starter`.  [default: "
+    type=click.Path(path_type=Path),
+    help="Weights from `sbg train-sgg`, a Scene-Graph-Benchmark checkpoint or the folder of its run, "
+    "or `starter`.  [default: "
     "the project's model, or else the starter model]",
 )
 @click.option(

@@ -42,6 +42,12 @@ from sbg.commands.options import FILE, FOLDER, rename_option, rows_option
     "If you name only a method, each model is compared with its own row of that method.",
 )
 @click.option("--published", type=FILE, help="A CSV file with rows that are quoted from papers.")
+@click.option(
+    "--zero-shot",
+    type=FILE,
+    help="A file with the triplets that zR counts, such as Scene-Graph-Benchmark's "
+    "zeroshot_triplet.pytorch.  [default: the triplets that the train split lacks]",
+)
 @click.option("--intervals", is_flag=True, help="Add each value's 95% interval over images.")
 @click.option("--spread", is_flag=True, help="Add each value's standard deviation over seeds.")
 @click.option(
@@ -69,10 +75,11 @@ def command(results: tuple[Path, ...], out: Path, width: int, **options: Any) ->
     """Join folders that `sbg eval` wrote into one table, as CSV, Markdown and LaTeX."""
     from sbg.console import say
     from sbg.evaluate.grid import show
-    from sbg.evaluate.tables.join import join_results
+    from sbg.evaluate.tables.join import join_results, require_replaceable_table
     from sbg.evaluate.tables.selection import Selection
     from sbg.project.scoring import load_current_results
 
+    require_replaceable_table(out)
     joined = join_results(load_current_results(results), Selection(**options), width)
     joined.write(out)
     show(joined.grid, joined.notes)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self, SupportsFloat
 
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from sbg.cache_schema import Header
 from sbg.cache_schema.bundle import digest
+from sbg.cache_schema.header import CLASSIFIER
 from sbg.corrections import saving
 from sbg.corrections.declared import Setting, class_attributes, describe, given_arguments, named_paths
 from sbg.corrections.splits import Split
@@ -366,9 +367,9 @@ class Correction(Scorer):
             if (features := features_if_read("union_features", features)) is not None:
                 given.features = self.project_union_features(features)
             if (image_features := features_if_read("image_features", image_features)) is not None:
-                given.image_features = image_features.half().reshape(1, -1)
+                given.image_features = _as_cached(image_features).reshape(1, -1)
             if (object_features := features_if_read("object_features", object_features)) is not None:
-                given.object_features = object_features.half()
+                given.object_features = _as_cached(object_features)
             return torch.as_tensor(self.score(given)).to(logits.device)
 
     def project_union_features(self, features: Tensor) -> Tensor:
@@ -382,7 +383,8 @@ class Correction(Scorer):
             )
         if mean is not None and matrix is not None:
             features = (features.float() - mean.to(features.device)) @ matrix.to(features.device)
-        return features.half()
+        # A classifier's generator was trained on features that no cache had rounded.
+        return features.float() if self.header.model == CLASSIFIER else _as_cached(features)
 
     def _scoring_device(self, logits: Tensor) -> torch.device:
         """Return the device on which `score` expects its pairs, which is the device that `fit` used."""
@@ -394,15 +396,16 @@ class Correction(Scorer):
         Modules, tensors, arrays and plain Python values are saved.
 
         Args:
-            path: The file to write. An existing file is replaced.
+            path: The file to write. An existing file is replaced only if it is an unchanged fit of the same
+                row and model.
 
         Raises:
             UserError: If an attribute is of any other kind, such as a list of tensors, or if an attribute is
-                an `nn.Module` and the class does not define `build`.
+                an `nn.Module` and the class does not define `build`. Also if `path` must not be replaced.
         """
         data = self.to_bytes()
         self.from_bytes(data, str(path))  # This refuses a correction that could not be loaded again.
-        with replacing(Path(path)) as scratch:
+        with replacing(Path(path), partial(saving.holds_fit, self.method, self.header)) as scratch:
             scratch.write_bytes(data)
 
     @classmethod
@@ -437,6 +440,12 @@ class Correction(Scorer):
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Self | None:
         return saving.from_state(cls, tensors, fields)
+
+
+def _as_cached(features: Tensor) -> Tensor:
+    """Round features to float16. A value beyond its range becomes the largest one, and not an infinity."""
+    largest = torch.finfo(torch.float16).max
+    return features.float().clamp(-largest, largest).half()
 
 
 def _named_files(correction: Correction) -> list[Path]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sbg.cache_schema import Header, Lineage
 from sbg.cache_schema.weights import decode_generator, encode_generator
 from sbg.devices import pick_device
-from sbg.errors import UserError
+from sbg.errors import CacheError, UserError
 from sbg.legacy.fits import upgraded_attributes
 
 State = tuple[dict[str, Tensor], dict[str, Any]]
@@ -67,6 +67,16 @@ def decode(kind: Any, data: bytes, origin: str) -> Any:
     vars(correction).update({name: getattr(description, name) for name in Description.model_fields})
     correction.method = description.method or type(correction).method
     return correction
+
+
+def holds_fit(method: str, header: Header | None, path: Path) -> bool:
+    """Return whether `path` is an unchanged fit of the row `method` for the model that `header` describes."""
+    try:
+        stored = Description.model_validate(decode_generator(path.read_bytes(), str(path))[1])
+    except CacheError:
+        return False
+    models = {each and (each.model, each.task) for each in (header, stored.header)}
+    return stored.method == method and len(models) == 1
 
 
 def state_of(correction: Any) -> State:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sbg.boxes import BoxFormat, to_corners
 from sbg.conventions import BoxCheck, option
+from sbg.datasets.box_scale import ScaleCheck
 from sbg.datasets.scene import Scene, Splits
 from sbg.datasets.source import Source
 from sbg.errors import UserError
@@ -24,6 +25,8 @@ class Annotations:
         splits: the splits that the files define. If they define none, all images are under `train`.
         withheld: images that belong to no split unless a split file names them.
         is_public: whether the data set is a published one, whose boxes ignore any EXIF rotation.
+        corrupt_ids: the ids of the images that are left out because their files are known to be corrupt.
+        test_notes: sentences to show with every table of the data set's own test split.
     """
 
     classes: tuple[str, ...]
@@ -32,6 +35,8 @@ class Annotations:
     repairs: Counter[str] = field(default_factory=Counter)
     withheld: list[Scene] = field(default_factory=list)
     is_public: bool = False
+    corrupt_ids: frozenset[str] = frozenset()
+    test_notes: tuple[str, ...] = ()
 
     def merge_repeats(self, *splits: str) -> None:
         """Keep only the first occurrence of each relation in every image of `splits`."""
@@ -50,6 +55,8 @@ class SceneBuilder:
         first_class: the number of the file's first real class, unless the settings declare another. None
             means that the reader has already numbered the classes from 1.
         first_predicate: the same for predicates.
+        box_scale: the longer side of the image in which the file measures its boxes, unless the settings
+            declare another. None means that the boxes are in pixels.
     """
 
     def __init__(
@@ -61,10 +68,14 @@ class SceneBuilder:
         box_format: BoxFormat = "xyxy",
         first_class: int | None = None,
         first_predicate: int | None = None,
+        box_scale: int | None = None,
     ) -> None:
         self.path, self.classes, self.predicates = path, classes, predicates
         self._box_check = BoxCheck(source.data.box_format, box_format)
         self._declared_format, self._usual_format = source.data.box_format, box_format
+        self._is_scale_declared, scale = source.data.box_scale is not None, source.data.box_scale or box_scale
+        is_normalized = (self._declared_format or "").startswith("normalized")
+        self._scale = scale if isinstance(scale, int) and not is_normalized else None
         self._first_numbers = {
             what: usual if usual is None or declared is None else declared
             for what, usual, declared in (
@@ -74,20 +85,25 @@ class SceneBuilder:
         }
 
     def checked(self, scenes: list[Scene], boxes_path: Path | None = None) -> list[Scene]:
-        """Check the box format over all the scenes of the file, and return the scenes.
+        """Check that the boxes of all the scenes of the file fit their images, and return the scenes.
 
         Args:
             boxes_path: the file that holds the boxes, if that is not `path`.
         """
-        if scenes:
-            sizes = np.array([(scene.width, scene.height) for scene in scenes])
-            counts = [len(scene.boxes) for scene in scenes]
-            self._box_check.add(
-                np.concatenate([scene.boxes for scene in scenes]), sizes.repeat(counts, axis=0)
-            )
-        if problem := self._box_check.problem():
+        if scenes and (problem := self._problem(scenes)):
             raise UserError(f"{boxes_path or self.path}: {problem}")
         return scenes
+
+    def _problem(self, scenes: list[Scene]) -> str | None:
+        counts = [len(scene.boxes) for scene in scenes]
+        sizes = np.array([(scene.width, scene.height) for scene in scenes]).repeat(counts, axis=0)
+        corners = np.concatenate([scene.boxes for scene in scenes])
+        check = ScaleCheck(corners, sizes)
+        self._box_check.add(corners, sizes)
+        problem = self._box_check.problem()
+        if self._scale and not (problem or self._is_scale_declared):
+            problem = check.pixels_problem(self._scale, self._declared_format or self._usual_format)
+        return problem or check.problem(self._declared_format is not None, self._is_scale_declared)
 
     def build(
         self,
@@ -106,7 +122,7 @@ class SceneBuilder:
             stated_formats: the format of each box, if the file can state it.
         """
         place = f"{self.path}: image {file_name!r}"
-        boxes = np.array(boxes, np.float64).reshape(-1, 4)
+        boxes = np.array(boxes, np.float64).reshape(-1, 4) * (max(size) / self._scale if self._scale else 1)
         if self._declared_format or not any(stated_formats):
             boxes = _corners(boxes, self._declared_format or self._usual_format, size)
         else:

@@ -130,6 +130,7 @@ def _of_list_of_images(keys: dict[int, set[str]]) -> Contents | None:
         return None
     if keys[4] | keys[5] >= {"x", "y", "w", "h"}:
         if "relationships" in record:
-            return Contents.VG_SCENE_GRAPHS if "objects" in record else Contents.VG_RELATIONSHIPS
+            has_links = "objects" in record and ("subject_id" in keys[4] or "subject" not in keys[4])
+            return Contents.VG_SCENE_GRAPHS if has_links else Contents.VG_RELATIONSHIPS
         return Contents.VG_OBJECTS if "objects" in record else None
     return Contents.VG_IMAGES if record >= {"width", "height"} and "objects" not in record else None

@@ -30,16 +30,18 @@ def read_dictionary(path: Path | str) -> tuple[tuple[str, ...], tuple[str, ...]]
     return classes.names, predicates.names
 
 
-def read_names_with_id_0(path: Path) -> dict[str, str]:
-    """Return the real class and the real predicate that have id 0 in a COCO-style dictionary.
+def read_ids(path: Path) -> list[dict[int, str]]:
+    """Return the real classes and the real predicates of a COCO-style dictionary, by their whole-number ids.
 
-    The keys are "class" and "predicate". A key is absent if no real name of that kind has id 0.
+    Both are empty for any other kind of dictionary.
     """
     if not read_json(path, dict[str, Any]).keys() >= {"categories", "rel_categories"}:
-        return {}
-    vocabularies = coco.vocabularies(path, read_json(path, coco.Categories))
-    return {
-        kind: vocabulary.names[index]
-        for kind, vocabulary in zip(("class", "predicate"), vocabularies, strict=True)
-        if (index := vocabulary.indices.get("0"))
-    }
+        return [{}, {}]
+    return [
+        {
+            int(key): vocabulary.names[index]
+            for key, index in vocabulary.indices.items()
+            if index and key.isdecimal()
+        }
+        for vocabulary in coco.vocabularies(path, read_json(path, coco.Categories))
+    ]

@@ -45,9 +45,9 @@ def draw_missing_splits(
     groups = [[pool[index] for index in group] for group in index_groups]
     sides = _keep_groups_together(groups, drawn, known)
     repairs[
-        "images look alike, such as frames of one video, but are in different splits; "
+        "images look alike or share a folder, as frames of one video do, but are in different splits; "
         + (
-            "delete the saved split file to draw new splits"
+            "rename the saved split file to draw new splits"
             if known
             else "sbg divided them by folder, or else in the order of their names"
         )

@@ -186,7 +186,10 @@ def _is_annotated_upright(scene: Scene, stored_size: tuple[int, int], orientatio
 
 def _orientation(image: Image.Image) -> int:
     # The base class reads only the header. PNG's own method would decode the image to look for a later tag.
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    try:
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, TypeError, ValueError, struct.error):
+        return 1  # Viewers show an image with a malformed EXIF block as it is stored.
 
 
 def _stored_size(image: Image.Image) -> tuple[int, int]:

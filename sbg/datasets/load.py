@@ -101,7 +101,20 @@ def load_dataset(
         source.measured_sizes,
         files.record(),
         *source.image_places(),
+        test_notes=annotations.test_notes if _has_own_test(annotations, splits) else (),
     )
+
+
+def _has_own_test(annotations: Annotations, splits: Splits) -> bool:
+    """Return whether the test split is the data set's own, even if a split file names its images."""
+    own, used = ({scene.file_name for scene in each.get("test", ())} for each in (annotations.splits, splits))
+    return not own or used <= own
+
+
+def read_names(data: DataSettings) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the data set's class and predicate names, without opening an image file."""
+    annotations = _read(_source(data.model_copy(update={"image_sizes": data.image_sizes or {}})))
+    return annotations.classes, annotations.predicates
 
 
 def _without_shared_images(splits: Splits, repairs: Counter[str]) -> Splits:
@@ -189,7 +202,7 @@ def _given_splits(
     splits = _listed_once(data.path, annotations.splits, files, repairs)
     scenes = [scene for split in SPLITS for scene in splits.get(split, [])]
     if data.splits:
-        splits = read_split_file(data.splits, scenes + annotations.withheld)
+        splits = read_split_file(data.splits, scenes + annotations.withheld, annotations.corrupt_ids, repairs)
     elif "train" not in splits:
         if len(splits) > 1:
             raise UserError(

@@ -107,6 +107,7 @@ class Dataset:
         image_folders: the folders that were searched for image files.
         image_suffixes: the suffixes of the images' file names.
         name: what tables call the data set, if it was read for an import.
+        test_notes: sentences to show with every table of the test split.
     """
 
     classes: tuple[str, ...]
@@ -121,6 +122,7 @@ class Dataset:
     image_folders: frozenset[Path] = frozenset()
     image_suffixes: frozenset[str] = frozenset()
     name: str | None = None
+    test_notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(scenes):,} {split}" for split, scenes in self.splits.items())

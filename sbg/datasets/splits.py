@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -16,9 +16,12 @@ from sbg.errors import UserError
 from sbg.overlap import PathIndex
 
 _SplitFile = dict[Literal["train", "val", "test"], list[FileName]]
+_DIGESTS_SUFFIX = ".digests.json"
 
 
-def read_split_file(path: Path, scenes: list[Scene]) -> Splits:
+def read_split_file(
+    path: Path, scenes: list[Scene], corrupt_ids: Container[str], repairs: Counter[str]
+) -> Splits:
     """Return the scenes that a split file lists, in the file's order.
 
     An image may be listed by its file name, with or without folders, or by its id.
@@ -38,6 +41,11 @@ def read_split_file(path: Path, scenes: list[Scene]) -> Splits:
         for position, name in enumerate(listed):
             place = f"{path}: {split}[{position}] names {name!r}"
             matches = [scenes[index] for index in by_path.find(name) or by_id.get(name, [])]
+            if not matches and Path(name).stem in corrupt_ids:
+                repairs[
+                    "images of the split file were left out, because they are corrupt in Visual Genome"
+                ] += 1
+                continue
             if not matches:
                 raise UserError(f"{place}, which is not in the annotations; fix the name or remove it")
             if len(matches) > 1:
@@ -52,14 +60,19 @@ def read_split_file(path: Path, scenes: list[Scene]) -> Splits:
     return splits
 
 
-def split_files(path: Path, splits: Splits) -> dict[Path, str]:
-    """Return the text of the split file `path`, and of a file of digests that identifies renamed images."""
+def split_files(splits: Splits) -> dict[str, str]:
+    """Return the texts of a split file and of the digests that identify renamed images, by their suffixes."""
     names = {split: [scene.file_name for scene in splits[split]] for split in SPLITS}
     digests = {scene.file_name: _hex_digests(scene) for split in SPLITS for scene in splits[split]}
     return {
-        file: json.dumps(contents, indent=1, ensure_ascii=False) + "\n"
-        for file, contents in ((path, names), (_digests_path(path), digests))
+        suffix: json.dumps(contents, indent=1, ensure_ascii=False) + "\n"
+        for suffix, contents in ((".json", names), (_DIGESTS_SUFFIX, digests))
     }
+
+
+def is_saved_split(path: Path) -> bool:
+    """Return whether `sbg init` saved the split file `path`, so that it may add new images to the splits."""
+    return _digests_path(path).is_file()
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,18 @@ class EarlierSplit:
         )
         return {key: split for key, (split, _) in positions.items()}
 
+    def require_kept(self, splits: Splits) -> None:
+        """Refuse `splits` if they put a known image into another split than it had."""
+        known = self._find([scene for scenes in splits.values() for scene in scenes])
+        for split, scenes in splits.items():
+            for scene in scenes:
+                if (before := known.get(id(scene), (split, 0))[0]) != split:
+                    raise UserError(
+                        f"{self.path} has the image {scene.file_name!r} in {before}, but the data set's own "
+                        f"split would move it to {split}; give the splits that you want with --splits, "
+                        f"or rename {self.path.name} to use the data set's own split"
+                    )
+
     def _find(self, scenes: list[Scene]) -> dict[int, tuple[str, int]]:
         """Return the earlier split and position of each known scene, keyed by `id(scene)`.
 
@@ -120,7 +145,7 @@ class EarlierSplit:
                 raise UserError(
                     f"{self.path}: the name {name!r} now matches {len(indices)} images; "
                     f"write the full name, such as {scenes[indices[0]].file_name!r}, "
-                    "or delete this file to draw new splits"
+                    "or rename this file to draw new splits"
                 )
         for index, scene in enumerate(scenes):
             annotation, file = _hex_digests(scene).split("-")
@@ -135,7 +160,7 @@ class EarlierSplit:
 
 
 def _digests_path(split_file: Path) -> Path:
-    return split_file.with_suffix(".digests.json")
+    return split_file.with_suffix(_DIGESTS_SUFFIX)
 
 
 def _hex_digests(scene: Scene) -> str:

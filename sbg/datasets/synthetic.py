@@ -16,6 +16,7 @@ from typing import Any, Literal
 from PIL import Image, ImageDraw
 
 from sbg.datasets.formats.coco import FILE_NAME
+from sbg.files import replacing_together
 
 SIDE = 128
 _CELL = SIDE // 2
@@ -88,25 +89,25 @@ def write_scenes(
         The folder, which can be given to `sbg init`.
 
     Raises:
-        OSError: if the files cannot be written.
+        UserError: if `folder` has a file of the same name that sbg must not replace.
     """
     folder = Path(folder)
     first_id = 0
     for split, count in {"train": train, "val": val, "test": test}.items():
         if count:
-            _write_split(folder / split, range(first_id, first_id + count), random.Random(f"{seed} {split}"))
+            file_names = {image_id: f"{image_id:05}.png" for image_id in range(first_id, first_id + count)}
+            with replacing_together(folder / split, [*file_names.values(), FILE_NAME]) as scratch:
+                _write_split(scratch, file_names, random.Random(f"{seed} {split}"))
         first_id += count
     return folder
 
 
-def _write_split(folder: Path, image_ids: range, rng: random.Random) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def _write_split(folder: Path, file_names: dict[int, str], rng: random.Random) -> None:
     images: list[dict[str, Any]] = []
     boxes: list[dict[str, Any]] = []
     relations: list[dict[str, Any]] = []
-    for image_id in image_ids:
+    for image_id, file_name in file_names.items():
         things, triplets = _compose(rng)
-        file_name = f"{image_id:05}.png"
         _draw(things, rng).save(folder / file_name, compress_level=1)
         images.append({"id": image_id, "file_name": file_name, "width": SIDE, "height": SIDE})
         for subject, target, predicate in triplets:

@@ -8,13 +8,12 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, cast
 
-from sbg.cache_schema.weights import decode_generator
 from sbg.corrections import Correction, Inf
 from sbg.corrections.base import seeded
 from sbg.corrections.declared import class_attributes, describe, given_arguments
 from sbg.corrections.user_code import UserCode, digest_file
 from sbg.devices import pick_device
-from sbg.errors import CacheError, UserError
+from sbg.errors import UserError
 from sbg.evaluate.text import listed
 
 _KINDS_OF_SETTING = {
@@ -60,14 +59,6 @@ def load_method(
         correction.seed = correction.seed or 0
         correction.method = name or (f"{correction.method} ({listing})" if values else correction.method)
     return corrections
-
-
-def require_replaceable_fit(path: Path) -> None:
-    """Refuse to let `--save-fit` replace a file that is not the saved fit of a `--method`."""
-    with suppress(CacheError):
-        if not path.exists() or "class" in decode_generator(path.read_bytes(), str(path))[1]:
-            return
-    raise UserError(f"{path} exists and is not a saved fit; give --save-fit another file")
 
 
 def _load_fit(kind: type[Correction], path: Path, wanted: Mapping[str, Any], name: str | None) -> Correction:

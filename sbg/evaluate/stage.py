@@ -22,10 +22,11 @@ from sbg.corrections.names import check_name
 from sbg.corrections.user_code import digest_file
 from sbg.devices import explain_out_of_memory, pick_device
 from sbg.errors import NO_LOGITS, UserError
+from sbg.evaluate.folder import remove_outdated_files, replaceable_results, written_files
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.notes import with_all_notes
 from sbg.evaluate.records import Record
-from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, Results
+from sbg.evaluate.results import RUN_FILE, Results
 from sbg.evaluate.rows import (
     Row,
     at_further_strengths,
@@ -34,8 +35,7 @@ from sbg.evaluate.rows import (
     require_working_strength,
     score_rows,
 )
-from sbg.evaluate.stored_rows import Inputs, is_replaced, stored_results, with_stored_rows
-from sbg.evaluate.tables.join import tables_made_from
+from sbg.evaluate.stored_rows import Inputs, is_replaced, with_stored_rows
 from sbg.evaluate.text import with_notes, write_csv
 from sbg.files import replacing_together
 from sbg.limits import MAX_K
@@ -46,7 +46,6 @@ from sbg.metrics.tallies import DEFAULT_DEPTH
 from sbg.overlap.splits import require_unseen
 
 _LOCK_FILE = ".sbg-lock"
-_REPORT_FILES = ("report.html", "tradeoff.svg", "per_predicate.svg", "training.svg")
 
 
 @explain_out_of_memory("stop other programs that use the GPU")
@@ -107,7 +106,8 @@ def evaluate(
 
     Raises:
         UserError: if an argument is invalid, if the split cannot be scored, if a correction cannot be fitted,
-            is out of date or returns invalid scores, or if `out` holds the results of another test split.
+            is out of date or returns invalid scores, or if `out` holds the results of another model or test
+            split, or a file that sbg must not replace.
         CacheError: if the cache cannot be read, has no such split, or has splits that overlap.
     """
     cache, folder = cache if isinstance(cache, Cache) else Cache(cache), None if out is None else Path(out)
@@ -115,7 +115,13 @@ def evaluate(
     _check_request(cache, split, given, ks, wmap)
     warnings = check_lineage(cache, split, given)
     predicate_groups = read_groups(groups, header.predicates[1:]) if groups else None
-    inputs, earlier = Inputs(folder or Path(), cache, split), _earlier_records(folder, split)
+    model, project = model or header.model, lineage.owner if lineage and header.fingerprints else None
+
+    def stored_records() -> list[Record]:
+        results = folder and replaceable_results(folder, split, report, cache, model, project)
+        return [*results.records, *results.left_out] if results else []
+
+    inputs, earlier = Inputs(folder or Path(), cache, split), stored_records()
     kept = earlier if keep_methods else []
     baselines = new_baselines(header, dlfe_frequencies or inputs.dlfe_file(kept))
     rows = _rows(cache, inputs, baselines, given, strengths, kept)
@@ -127,7 +133,7 @@ def evaluate(
 
     counts = cache.predicate_counts()
     results = Results(
-        model=model or header.model,
+        model=model,
         task=header.task,
         split=split,
         ground_truth_digest=cache.manifest(split).ground_truth,
@@ -142,24 +148,23 @@ def evaluate(
         dataset=dataset or _dataset_name(cache, split),
         further_ks=sorted(set(map(int, ks))),
         omissions=omissions,
-        cache=relative_path(cache.location, folder) if folder and Path(cache.location).is_dir() else None,
+        cache=relative_path(cache.location, folder) if folder else None,
         folder_name=folder.resolve().name if folder else None,
     ).with_groups(predicate_groups)
     if folder is None:
         return with_all_notes(results, cache)
     # Parallel runs may end at the same time, and each must keep the rows that the others have written.
     with FileLock(folder / _LOCK_FILE):
-        present = _earlier_records(folder, split) if keep_methods else []
-        stored = [old for old in present if not is_replaced(old, records, inputs)]
+        present = stored_records()
+        stored = [old for old in present if keep_methods and not is_replaced(old, records, inputs)]
         results = with_all_notes(with_stored_rows(results, stored, inputs), cache)
-        # Figures and joined tables of an earlier run must not sit beside this run's tables.
-        files = [*tables_made_from(folder), *_REPORT_FILES, *FURTHER_FILES, RUN_FILE, *TABLE_FILES]
-        with replacing_together(folder, files) as scratch:
+        with replacing_together(folder, written_files(report)) as scratch:
             _write_tables(results, scratch, command)
             if report:
                 from sbg.evaluate.report.page import write_report  # matplotlib is slow to import
 
                 write_report(scratch, results, cache, {correction.method for correction in given}, find_image)
+            remove_outdated_files(folder, report)
     return results
 
 
@@ -279,22 +284,6 @@ def check_lineage(cache: Cache, split: str, corrections: Sequence[Correction]) -
                 "run `sbg train-bgan` again, or fit your own correction again"
             )
     return warnings
-
-
-def _earlier_records(out: Path | None, split: str) -> list[Record]:
-    """Create `out`, and return its records. Refuse to replace the results of a test split by another's."""
-    if out is None:
-        return []
-    out.mkdir(parents=True, exist_ok=True)
-    if (earlier := stored_results(out)) is None:
-        return []
-    if earlier.split not in (split, *FITTED_SPLITS):
-        raise UserError(
-            f"{out} holds the results of split {earlier.split}, "
-            f"and the results of split {split} would replace them; "
-            "choose another folder with --out"
-        )
-    return [*earlier.records, *earlier.left_out]
 
 
 def _lineage(

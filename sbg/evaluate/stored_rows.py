@@ -6,7 +6,6 @@ sbg runs only code that the command line names.
 
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache as computed_once
 from functools import cached_property
@@ -94,13 +93,6 @@ def _present_digest(path: Path, recorded: str) -> str:
     if path.suffix == ".py" and path.is_file() and digest_bytes(path) == recorded:
         return recorded
     return digest_file(path) if path.exists() else _GONE
-
-
-def stored_results(folder: Path) -> Results | None:
-    """Return the results in `folder`, or None if it holds none that can be read."""
-    with suppress(UserError):
-        return Results.load(folder)
-    return None
 
 
 def is_replaced(old: Record, new: Sequence[Record], inputs: Inputs) -> bool:

@@ -60,7 +60,7 @@ def read_tallies(folder: Path) -> dict[str, Any]:
             facts, arrays = upgraded_tallies(facts, arrays, version, folder)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError):
         raise UserError(
-            f"{path}: the file is damaged, or sbg did not write it; run `sbg eval` again"
+            f"{path}: the file is damaged, or sbg did not write it; rename it, and run `sbg eval` again"
         ) from None
     if version > TALLIES_VERSION:
         raise UserError(f"{path}: format version {version} comes from a newer sbg; upgrade sbg")

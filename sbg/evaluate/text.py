@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from sbg.files import replacing
-
 # This matches text that a spreadsheet would run as a formula, or turn into a date or another number.
 _NOT_TEXT = re.compile(r"\s*[=+\-@]|[\t\r]|(?![1-9]\d{0,14}$|0$)\d[\d\s.,:/eE%+-]*$")
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -26,6 +24,7 @@ _LATEX = str.maketrans(
         '"': r"\texttt{\char34}",
         "±": r"$\pm$",
         "†": r"$^\dagger$",
+        "‡": r"$^\ddagger$",
     }
 )
 
@@ -58,11 +57,6 @@ def all_listed(names: Iterable[str]) -> str:
     return listed(distinct, limit=len(distinct))
 
 
-def write_text(text: str, path: Path) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(text.encode())
-
-
 def with_notes(frame: pd.DataFrame, warnings: Sequence[str], caveats: Sequence[str] = ()) -> pd.DataFrame:
     """Put the `caveats` and `warnings` into the last columns, so that a copied row keeps them."""
     return frame.assign(
@@ -77,7 +71,7 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
         frame[column] = frame[column].map(lru_cache(_spreadsheet_text))
     text = frame.to_csv(index=False, float_format="{:z.4f}".format, lineterminator="\n")
     # Excel reads UTF-8 only after a byte-order mark. The mark can confuse scripts, so ASCII files get none.
-    write_text(text if text.isascii() else f"\ufeff{text}", path)
+    path.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
 def _spreadsheet_text(cell: object) -> object:

@@ -15,7 +15,7 @@ from sbg.evaluate.text import one_line
 from sbg.metrics.intervals import Interval, Resampling
 from sbg.metrics.scores import Key, Scores
 
-APPROXIMATE, SIGNIFICANT = "~", "*"
+APPROXIMATE, SIGNIFICANT, OTHER_TRIPLETS = "~", "*", "‡"
 TASK_TITLES = {"predcls": "PredCls", "sgcls": "SGCls", "sgdet": "SGDet"}
 INTERVAL = ["value", "ci_low", "ci_high"]
 
@@ -128,7 +128,8 @@ def cells_of(
         if "difference" in known:
             difference = Interval(known["difference"], known["difference_low"], known["difference_high"])
             details.append(f"({difference.value:+z.{decimals}f}{SIGNIFICANT * difference.is_significant})")
-        return Cell(APPROXIMATE * line["approximate"] + shown(line["value"]), details, line["is_best"])
+        mark = OTHER_TRIPLETS * (line.get("has_other_triplets") is True)
+        return Cell(APPROXIMATE * line["approximate"] + shown(line["value"]) + mark, details, line["is_best"])
 
     frame["cell"] = pd.Series(map(cell, frame.to_dict("records")), frame.index, object)
     table = frame.set_index([*labels, *Column._fields])["cell"].to_dict()

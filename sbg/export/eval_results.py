@@ -11,8 +11,6 @@ from sbg.export.images import ScoredImage, ScoredSplit
 from sbg.export.spool import append_spool, new_spool
 from sbg.export.torch_file import Instance, TorchFileWriter
 
-SIGNATURE = rb"\x80\x02\x8a.*exported_by"
-
 
 def write(file: IO[bytes], scored: ScoredSplit, top: int) -> None:
     """Write the split to `file`. `top` is ignored, because the evaluator ranks all pairs in several ways."""

@@ -8,8 +8,6 @@ from sbg.corrections import Uncorrected
 from sbg.export.images import ScoredSplit
 from sbg.scene_graph import SceneGraph
 
-SIGNATURE = rb'\{"image_id": ".*", "picture": '
-
 
 class _GraphAsScored(SceneGraph):
     """A graph with the order and the scores of `sbg eval`. `sbg predict` reorders its graphs for a reader."""

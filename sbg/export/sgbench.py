@@ -11,8 +11,6 @@ import numpy as np
 from sbg.export.images import ScoredImage, ScoredSplit
 from sbg.export.spool import append_spool, new_spool
 
-SIGNATURE = rb'\{"version": 1, "exported_by": "sbg"'
-
 
 def write(file: IO[bytes], scored: ScoredSplit, top: int) -> None:
     header = scored.cache.header

@@ -1,9 +1,9 @@
 """`sbg export`: finding the correction of a row, fitting it if necessary, and writing its predictions."""
 
-import re
 from pathlib import Path
 
 from sbg.cache_schema import Cache
+from sbg.cache_schema.lineage import relative_path
 from sbg.console import note
 from sbg.corrections import Correction
 from sbg.devices import explain_out_of_memory
@@ -16,11 +16,10 @@ from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.text import listed
 from sbg.export import eval_results, jsonl, sgbench
 from sbg.export.images import ScoredSplit
-from sbg.files import replacing
+from sbg.files import replacing, require_replaceable
 from sbg.train_bgan import load_generators
 
 _FORMATS = {"jsonl": jsonl, "eval_results": eval_results, "sgbench": sgbench}
-_HEAD_BYTES = 4096
 
 
 @explain_out_of_memory("stop other programs that use the GPU")
@@ -46,7 +45,7 @@ def export(
         method: a correction, or the name of a row. The name is that of a baseline, `inf` or a generator.
             `NAME@STRENGTH` is that row at another strength, and `NAME@val` is that row at the strength that
             is best on val. A correction that is not fitted is fitted first.
-        out: the file to write. An existing file is replaced only if it is an earlier export or is empty.
+        out: the file to write. An existing file is replaced only if it is an unchanged export of this cache.
         split: the split to export.
         format: `jsonl`, `eval_results` or `sgbench`.
         seed: which seed to export if several generators have the name. The default is the lowest seed.
@@ -62,7 +61,7 @@ def export(
     Raises:
         UserError: if the row, the seed or the format does not exist, if `top` is below 1, if the split has no
             logits, if the correction cannot be fitted, if its predictions are not those of its row in
-            `results`, or if `out` exists and is not an export.
+            `results`, or if `out` is a file that sbg must not replace.
         CacheError: if the cache cannot be read or has no such split.
     """
     cache, out = cache if isinstance(cache, Cache) else Cache(cache), Path(out)
@@ -70,7 +69,8 @@ def export(
         raise UserError(f"there is no format {format!r}; choose one of {listed([*_FORMATS])}")
     if top < 1:
         raise UserError(f"an export of {top} relations for each image would be empty; give --top 1 or more")
-    _require_replaceable(out)
+    owner = f"{cache.header.model} in {relative_path(cache.location, out.parent)}"
+    require_replaceable([out], "choose another file with --out", owner)
     manifest = cache.manifest(split)
     if not manifest.has_logits:
         raise UserError(
@@ -83,7 +83,7 @@ def export(
     correction = row.labelled()
     warnings = check_lineage(cache, split, [correction])
 
-    with replacing(out) as scratch, scratch.open("wb") as file:
+    with replacing(out, owner) as scratch, scratch.open("wb") as file:
         _FORMATS[format].write(
             file, ScoredSplit(cache, split, correction, record.scores if record else None), top
         )
@@ -102,13 +102,3 @@ def export(
             "so the file has only those pairs. To export all pairs, make the cache without --keep-best."
         )
     return correction
-
-
-def _require_replaceable(out: Path) -> None:
-    """Refuse to replace a file that is not an export, such as a model's own eval_results.pytorch."""
-    if not out.exists():
-        return
-    with out.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    if head and not any(re.match(module.SIGNATURE, head, re.DOTALL) for module in _FORMATS.values()):
-        raise UserError(f"{out} exists and is not an export of sbg; choose another --out, or delete the file")

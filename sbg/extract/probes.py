@@ -1,15 +1,14 @@
 """Measurements on a few images that choose a new cache's projection and precision."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 
-from sbg.cache_schema import Header, Part, Projection
+from sbg.cache_schema import Header, Projection
 from sbg.console import note
 from sbg.datasets import Scene
-from sbg.errors import UserError
-from sbg.evaluate import Uncorrected, score_parts
+from sbg.errors import CacheError, UserError
 from sbg.extract.recorder import Recorder, choose_pairs
 from sbg.loops import long_loop
 from sbg.models.model import SceneGraphModel
@@ -17,8 +16,9 @@ from sbg.settings import ExtractSettings
 
 _PROJECTION_IMAGES = 200
 _PROJECTION_PAIRS = 32
-_PRECISION_IMAGES = 500
-_LARGEST_CHANGE = 0.1
+_PRECISION_IMAGES = 16
+# Rounding may change an object's label, and so the logits of a few pairs. These pairs are not counted.
+_SHARE_OF_PAIRS, _LARGEST_ERROR = 0.95, 0.05
 
 
 def evenly_spaced(scenes: Sequence[Scene], count: int) -> Sequence[Scene]:
@@ -57,29 +57,20 @@ def fit_projection(
 def choose_precision(
     model: SceneGraphModel, header: Header, options: ExtractSettings, scenes: Sequence[Scene]
 ) -> Literal["float32", "mixed"]:
-    """Return `mixed` if mixed precision changes no metric on `scenes` by over 0.1 points, else `float32`."""
-    scenes = evenly_spaced(scenes, _PRECISION_IMAGES)
-
-    def metrics(precision: str) -> tuple[dict[tuple[str, int], float], int]:
-        trial = header.model_copy(update={"precision": precision, "feature_width": 0})
-        recorder = Recorder(model, trial, options, None)
-
-        def parts() -> Iterator[Part]:
-            for _, record in long_loop(
-                recorder.records(scenes, "all"), f"Trying {precision} precision", len(scenes)
-            ):
-                yield Part.join([record])
-
-        return dict(score_parts(trial, parts(), [Uncorrected()])[0]), recorder.overflows
-
-    (exact, _), (mixed, overflows) = metrics("float32"), metrics("mixed")
-    if overflows:
-        note("This model overflows in mixed precision, so the model will run in float32.")
+    """Return `mixed` if mixed precision hardly changes the logits of a few `scenes`, or else `float32`."""
+    scenes, recorder = evenly_spaced(scenes, _PRECISION_IMAGES), Recorder(model, header, options, None)
+    exact = recorder.logits_on_true_boxes(scenes, is_mixed=False)
+    try:
+        errors = (recorder.logits_on_true_boxes(scenes, is_mixed=True) - exact).abs().amax(dim=1)
+    except CacheError:
+        errors = torch.tensor([torch.inf])
+    if not len(errors) or not errors.isfinite().all():
+        note("Mixed precision gives no finite logits for this model, so the model will run in float32.")
         return "float32"
-    change = max(abs(value - exact[key]) for key, value in mixed.items())
-    precision: Literal["float32", "mixed"] = "mixed" if change <= _LARGEST_CHANGE else "float32"
+    error = errors.quantile(_SHARE_OF_PAIRS).item()
+    precision: Literal["float32", "mixed"] = "mixed" if error <= _LARGEST_ERROR else "float32"
     note(
-        f"Mixed precision changes the metrics by up to {change:.2f} points on {len(scenes)} images, "
+        f"Mixed precision changes the logits of {_SHARE_OF_PAIRS:.0%} of the pairs by at most {error:.3f}, "
         f"so the model will run in {precision} precision."
     )
     return precision

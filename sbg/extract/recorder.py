@@ -21,6 +21,7 @@ from sbg.models.sampling import relations_among, sample_detected_pairs, sample_p
 from sbg.models.scoring import score_in_chunks
 from sbg.settings import ExtractSettings
 
+_COMPARED_PAIRS = 256
 _BATCHES_AHEAD = 3
 
 ImageObjects = tuple[int, PreprocessedImage, list[Tensor], Objects]
@@ -71,6 +72,16 @@ class Recorder:
         for images in self._batches(scenes):
             yield from self._find(scenes, images, is_mixed=False)
 
+    def logits_on_true_boxes(self, scenes: Sequence[Scene], is_mixed: bool) -> Tensor:
+        """Return the logits of some pairs of annotated boxes, which are the same pairs in both precisions."""
+        model, logits = self._model, []
+        for images in self._batches(scenes):
+            for *_, objects in self._find(scenes, images, is_mixed, with_true_boxes=True):
+                with self._precision(is_mixed):
+                    pairs = model.candidate_pairs(objects)[:_COMPARED_PAIRS]
+                    logits.append(model.score_pairs(objects, pairs)[0].float().cpu())
+        return torch.cat(logits)
+
     def _batches(self, scenes: Sequence[Scene]) -> Iterator[dict[int, PreprocessedImage]]:
         """Yield the images of each batch, by scene index. A CPU gains nothing from batches of several."""
         batch_size = self._options.batch_size if self._model.device.type == "cuda" else 1
@@ -80,7 +91,11 @@ class Recorder:
             yield dict(zip(rows, islice(loaded, len(rows)), strict=True))
 
     def _find(
-        self, scenes: Sequence[Scene], images: dict[int, PreprocessedImage], is_mixed: bool
+        self,
+        scenes: Sequence[Scene],
+        images: dict[int, PreprocessedImage],
+        is_mixed: bool,
+        with_true_boxes: bool = False,
     ) -> Iterator[ImageObjects]:
         model = self._model
         with self._precision(is_mixed):
@@ -94,7 +109,12 @@ class Recorder:
                     f"image {scenes[row].image_id}: the feature maps hold a NaN or an infinity; "
                     "check the detector"
                 )
-            yield row, image, maps, model.find_objects(image, maps, *self._given(scenes[row]))
+            yield (
+                row,
+                image,
+                maps,
+                model.find_objects(image, maps, *self._given(scenes[row], with_true_boxes)),
+            )
 
     def _preprocess(self, scenes: Iterable[Scene], batch_size: int) -> Iterator[PreprocessedImage]:
         detector = self._model.detector
@@ -107,16 +127,17 @@ class Recorder:
             threads=min(8, torch.get_num_threads()),
         )
 
-    def _given(self, scene: Scene) -> list[Tensor]:
+    def _given(self, scene: Scene, with_true_boxes: bool) -> list[Tensor]:
         """Return what the model is given: boxes and labels (PredCls), boxes (SGCls) or nothing (SGDet).
 
         With a hub detector, the model is given the boxes, labels and scores that this detector finds.
         """
         model = self._model
-        if model.hub_detector:
+        if model.hub_detector and not with_true_boxes:
             found = model.hub_detector.detect(read_image(scene))
             return [tensor.to(model.device) for tensor in (found.boxes, found.labels, found.scores)]
-        known = {"predcls": (scene.boxes, scene.labels), "sgcls": (scene.boxes,), "sgdet": ()}[model.task]
+        task = "sgcls" if with_true_boxes and model.task == "sgdet" else model.task
+        known = {"predcls": (scene.boxes, scene.labels), "sgcls": (scene.boxes,), "sgdet": ()}[task]
         return [torch.from_numpy(array[scene.visible_rows]).to(model.device) for array in known]
 
     def _record(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ from sbg.project.stages import CACHE, MODEL, SPLIT
 from sbg.settings import Settings
 
 PART_IMAGES = 256
-# Below this many images, trying both precisions costs more than the faster one saves.
+# Below this many images, mixed precision saves too little time to be worth its rounding.
 _MIXED_PRECISION_FROM = 5000
 
 
@@ -66,7 +67,8 @@ def extract(
         projection: the projection of the union features for a new cache. By default, a projection is fitted
             on training images.
         force: whether to delete the splits, or the whole cache, that were made from other weights, data or
-            settings. Without it, such a cache is refused.
+            settings. Without it, such a cache is refused. The cache of another project or data set is never
+            deleted.
 
     Returns:
         The manifest of each requested split, by the name of the split.
@@ -89,8 +91,9 @@ def extract(
         new_header, existing = _make_header(model, data.summary, settings), project.cache
         outdated = _outdated_outputs(project, existing, new_header, names) if existing else []
         is_replaced = any(entry.stage is CACHE for entry in outdated)
-        if outdated and not force:
-            raise _refusal(outdated[0])
+        for finding in outdated:
+            if finding.is_foreign or not force:
+                raise _refusal(finding)
         kept = [] if existing is None or is_replaced else _whole_splits(existing, names, outdated)
         if existing and kept == names and not outdated:
             return {name: existing.manifest(name) for name in names}
@@ -105,7 +108,7 @@ def extract(
                 settings.extract,
                 part_images,
                 record(project, SPLIT, name).derived_from(
-                    Lineage(settings={DATASET_KEY: settings.require_data().name})
+                    Lineage(settings={DATASET_KEY: settings.require_data().name} | _notes(dataset, name))
                 ),
             )
             for name in names
@@ -120,8 +123,9 @@ def extract(
         if world.rank == 0:
             if model.detector.strides or model.hub_detector:
                 check_images(scene for plan in plans for scene in plan.scenes)
-            if existing and is_replaced:
-                _clear(existing)
+            found = Cache.find(settings.cache)
+            if found and (is_replaced or found.is_unfinished_import()):
+                _clear(found)
                 existing = None
             for split in deleted if existing else ():
                 note(f"Deleting split {split} of {settings.cache}.")
@@ -140,6 +144,10 @@ def extract(
                 f"{recorder.overflows:,} batches overflowed in mixed precision and were run again in float32."
             )
         return {name: cache.manifest(name) for name in names}
+
+
+def _notes(dataset: Dataset, split: str) -> dict[str, Any]:
+    return {"notes": list(dataset.test_notes)} if split == "test" and dataset.test_notes else {}
 
 
 def _load_model(settings: Settings, data: DataSummary, world: World) -> SceneGraphModel:
@@ -233,15 +241,16 @@ def _splits_to_delete(
         if plan.name not in deleted and SplitWriter(cache, plan.name, plan.source).has_other_source():
             # A finished split that gets here is up to date. It is only damaged, and the order of the data
             # set's images has changed since it was written. So it may be deleted without --force.
-            if not force and plan.name not in cache.splits():
-                cause = "the split was started with other data or settings"
-                raise _refusal(out_of_date(project, SPLIT, outputs[plan.name], cause, is_asked_for=True))
+            cause = "the split was started with other data or settings"
+            finding = out_of_date(project, SPLIT, outputs[plan.name], cause, is_asked_for=True)
+            if finding.is_foreign or not (force or plan.name in cache.splits()):
+                raise _refusal(finding)
             deleted.append(plan.name)
     return deleted
 
 
 def _clear(cache: Cache) -> None:
-    if foreign := set(cache.begun_splits()) - set(SPLITS):
+    if foreign := cache.other_files(cache.begun_splits() if cache.is_unfinished_import() else SPLITS):
         raise UserError(
             f"{cache.location}/{min(foreign)} is not sbg's own output; "
             "move it out of the cache, so that the cache can be replaced"

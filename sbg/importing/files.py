@@ -115,9 +115,10 @@ def import_results(
                 writer.add(**outputs.image(row))
         manifests = commit(cache, [writer.stage() for writer in writers], given)
     except CacheError as error:
-        for writer in reversed(writers):
-            writer.discard()
         raise CacheError(f"{path}: {error}") from None
+    finally:
+        for writer in reversed(writers):
+            writer.discard()  # A committed split stays.
     note(f"{path} holds {outputs.options['task']} results.")
     _show_notes(manifests)
     return manifests

@@ -14,9 +14,12 @@ def names_of(header: Header) -> Vocabulary:
 def stated_header(cache: Cache) -> Header | None:
     """Return the header as the model's outputs in `cache` have stated it.
 
-    Return None if the cache holds only annotations, because annotations say nothing about the model. The
-    names that sbg took from the annotations are left out, since a later import may correct them.
+    Return None if the cache holds only annotations, because annotations say nothing about the model, or if it
+    holds only what a killed import has left. The names that sbg took from the annotations are left out, since
+    a later import may correct them.
     """
+    if cache.is_unfinished_import():
+        return None
     if not cache.has_annotations_as_train():
         return cache.header
     lineage = cache.manifest("train").lineage
@@ -43,7 +46,5 @@ def joined_header(existing: Header | None, new: Header, location: str) -> Header
             facts["model"] = existing.model if new.model == UNNAMED_MODEL else new.model
     joined = existing.model_copy(update=facts)
     if difference := joined.difference(new.model_copy(update=facts)):
-        raise CacheError(
-            f"{location} was made with {difference}; choose another --cache, or delete this cache"
-        )
+        raise CacheError(f"{location} was made with {difference}; choose another --cache")
     return joined

@@ -13,6 +13,7 @@ from sbg.cache_schema.part import Array
 from sbg.conventions import strip_background
 from sbg.datasets import read_dictionary
 from sbg.errors import CacheError
+from sbg.importing.id_gaps import in_model_order
 from sbg.importing.numbering import Names, Vocabulary, numbered
 from sbg.importing.outputs import Outputs, check_vocabulary_size
 from sbg.importing.validation import require_declared_background
@@ -54,7 +55,10 @@ def read_npz(path: Path, dictionary: Path | None, options: dict[str, Any]) -> Ou
     predicates, background = _names(arrays, "predicate_names", counts[1])
     names = Vocabulary(classes, predicates)
     if dictionary:
-        names = Vocabulary(*read_dictionary(dictionary)).merged(names, (str(dictionary), "the .npz file"))
+        firsts = options.get("first_class"), options.get("first_predicate")
+        by_rank, labels = Vocabulary(*read_dictionary(dictionary)), range(1, len(classes))
+        given = in_model_order(dictionary, by_rank, labels, len(predicates) - 1, firsts)
+        names = given.merged(names, (str(dictionary), "the .npz file"))
     has_background = arrays["rel_logits"].shape[-1] != len(predicates) - 1
     if has_background:
         require_declared_background(background, options.get("background"))

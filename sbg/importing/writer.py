@@ -141,9 +141,7 @@ class CacheWriter:
         self.manifest: Manifest | None = None
 
         if (existing := Cache.find(cache)) and split in existing.splits() and not source:
-            raise CacheError(
-                f"{cache} already has a split {split}; choose another cache, or delete {cache}/{split}"
-            )
+            raise CacheError(f"{cache} already has a split {split}; write these outputs to a new cache")
 
     def __enter__(self) -> Self:
         return self
@@ -153,6 +151,8 @@ class CacheWriter:
     ) -> None:
         if error is None:
             self.close()
+        else:
+            self.discard()
 
     def add(self, *, image_id: str | int, union_features: Any = None, **arrays: Any) -> None:
         """Add the model's outputs and the ground truth of one image.
@@ -285,7 +285,7 @@ class CacheWriter:
         return NewSplit(self._split, self._header, images, self._drop_shared, self._allow_overlap)
 
     def discard(self) -> None:
-        """Delete what this writer stored, so that a refused split does not block the next attempt."""
+        """Delete what this writer stored, so that a refused or failed split leaves nothing behind."""
         writer, self._writer = self._writer, None
         if writer is not None and not writer.is_finished():
             cache = Cache(self._location)

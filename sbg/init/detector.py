@@ -1,6 +1,5 @@
 """Choosing the detector of a new project. torchvision, timm and transformers are imported only if needed."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
@@ -8,8 +7,24 @@ import numpy as np
 
 from sbg.console import note
 from sbg.datasets import Dataset
-from sbg.errors import UserError
-from sbg.settings import PRETRAINED_TRANSFORMER, DetectorKind, Settings, Task, load_settings
+from sbg.errors import UserError, refuse_detector_file
+from sbg.settings import PRETRAINED_TRANSFORMER, DetectorKind, DetectorSettings, Settings, Task
+
+
+def without_replaced_detector(
+    settings: Settings, name: Path | str | None, checkpoint: Path | None
+) -> Settings:
+    """Remove the entries of the project's detector and checkpoint, if the options name other ones."""
+    detector, model = settings.detector, settings.model
+    names = (detector.name, detector.weights) if settings.has_hub_detector else (detector.kind,)
+    if name in (None, *names) and checkpoint in (None, model.checkpoint, detector.weights):
+        return settings
+    entries = dict.fromkeys(["checkpoint", "checkpoint_config", "dictionary", "effect"])
+    update = {
+        "detector": DetectorSettings(images_at_once=detector.images_at_once),
+        "model": model.model_copy(update=entries),
+    }
+    return settings.model_copy(update=update)
 
 
 def with_detector(
@@ -18,6 +33,7 @@ def with_detector(
     folder: Path | None,
     backbone: str | None,
     synonyms: Path | str | None,
+    task: Task | None,
     has_checkpoint: bool,
 ) -> Settings:
     """Return `settings` with the detector that the options of `sbg init` ask for.
@@ -25,37 +41,41 @@ def with_detector(
     Args:
         name: a kind of detector, the name of a model on the hub, or the path of a model's folder.
         folder: the absolute path of that folder, if `name` is one.
+        task: the task that the options ask for, if any.
     """
     if name is None or name in get_args(DetectorKind):
         settings = settings.override("detector", kind=name, backbone=backbone)
-        if synonyms or settings.has_hub_detector:
+        if (synonyms and not settings.has_hub_detector) or name == "transformers":
             option = "--synonyms" if synonyms else "the detector kind `transformers`"
             raise UserError(
                 f"{option} needs a pretrained detector of the transformers library; "
                 "name one with --detector, by its hub name or folder"
             )
-        if name == "none" and (settings.model.task != "predcls" or has_checkpoint or backbone):
+        if settings.detector.kind == "none" and (
+            settings.model.task != "predcls" or has_checkpoint or backbone
+        ):
             raise UserError(
                 "--detector none sees no pixels, "
                 "so it cannot be used with --checkpoint, --backbone or a task other than predcls; "
                 "leave out those options, or choose another detector"
             )
-        return settings
-    if "/" not in str(name) and not folder:
+        if not settings.has_hub_detector:
+            return settings
+    elif "/" not in str(name) and not folder:
+        refuse_detector_file(name)
         raise UserError(
             f"--detector {name}: no such folder; give a detector's folder, a hub name such as OWNER/NAME, "
             "or one of torchvision, detectron2, maskrcnn-benchmark and none"
         )
-    has_other_task = "task" in settings.model.model_fields_set and settings.model.task != "sgdet"
-    if has_checkpoint or backbone or has_other_task:
+    if has_checkpoint or backbone or task not in (None, "sgdet"):
         raise UserError(
-            f"--detector {name} cannot be used with --checkpoint, --backbone or a task other than sgdet; "
-            "leave out those options"
+            "a pretrained --detector cannot be used with --checkpoint, --backbone "
+            "or a task other than sgdet; leave out those options"
         )
     from sbg.models.detectors.class_matching import read_synonyms
 
     synonym_table = read_synonyms(synonyms) if synonyms else None
-    place = {"weights": folder} if folder else {"name": str(name)}
+    place = {"weights": folder} if folder else {"name": name and str(name)}
     settings = settings.override("detector", kind="transformers", synonyms=synonym_table, **place)
     return settings.override("model", task="sgdet")
 
@@ -76,12 +96,11 @@ def check_hub_detector(settings: Settings, dataset: Dataset) -> None:
         note(line)
 
 
-def with_checked_backbone(settings: Settings, config: Path) -> Settings:
+def with_checked_backbone(settings: Settings, earlier: Settings | None) -> Settings:
     """Check the chosen backbone, or return `settings` with the default backbone of a new project.
 
     The default is written into the settings, because a file without the entry means the preset's backbone. If
-    the project at `config`, which is being replaced, has the same task and kind of detector, its backbone is
-    kept.
+    the `earlier` settings of the project have the same task and kind of detector, their backbone is kept.
     """
     detector, model = settings.detector, settings.model
     if detector.backbone is not None:
@@ -95,12 +114,9 @@ def with_checked_backbone(settings: Settings, config: Path) -> Settings:
         "small",
     ):
         return settings
-    backbone: str | None = PRETRAINED_TRANSFORMER
-    with suppress(UserError):
-        earlier = load_settings(config)
-        if (earlier.model.task, earlier.detector.kind) == (model.task, detector.kind):
-            backbone = earlier.detector.backbone
-    return settings.override("detector", backbone=backbone)
+    if earlier and (earlier.model.task, earlier.detector.kind) == (model.task, detector.kind):
+        return settings
+    return settings.override("detector", backbone=PRETRAINED_TRANSFORMER)
 
 
 def with_detector_files(settings: Settings, weights: Path | None, config: Path | None) -> Settings:

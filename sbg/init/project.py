@@ -1,6 +1,7 @@
 """Checking a data set, and writing the settings of a new project for it."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
@@ -13,17 +14,19 @@ from sbg.datasets.formats import recognise, unread_annotations
 from sbg.datasets.images import UndecidedRotationError, exif_evidence
 from sbg.datasets.public_names import survives_flipping
 from sbg.datasets.source import Source
-from sbg.datasets.splits import EarlierSplit, split_files
+from sbg.datasets.splits import EarlierSplit, is_saved_split, split_files
 from sbg.errors import UserError
-from sbg.files import replacing
+from sbg.files import numbered, replacing, why_protected
 from sbg.init.detector import (
     check_hub_detector,
     with_benchmark_checkpoint,
     with_checked_backbone,
     with_detector,
     with_detector_files,
+    without_replaced_detector,
 )
 from sbg.settings import (
+    BoxScale,
     DataSettings,
     Exif,
     Settings,
@@ -52,6 +55,7 @@ def init_project(
     force: bool = False,
     exif: Exif | None = None,
     box_format: BoxFormat | None = None,
+    box_scale: BoxScale | None = None,
     first_class: Literal[0, 1] | None = None,
     first_predicate: Literal[0, 1] | None = None,
     format: str | None = None,
@@ -64,8 +68,7 @@ def init_project(
     """Check a data set and write a settings file for it, as `sbg init` does.
 
     Splits that the data set lacks are drawn with a fixed seed and saved beside `config`. An image that
-    already has a split there keeps it. Nothing is written unless every check passes, and nothing is replaced
-    without `force`.
+    already has a split there keeps it. Nothing is written unless every check passes.
 
     Args:
         data: the data set's folder, or one of its annotation files.
@@ -83,16 +86,19 @@ def init_project(
         task: "predcls", "sgcls" or "sgdet". The default is the checkpoint's task, "sgdet" with a pretrained
             detector, and otherwise "predcls".
         preset: "small" (the default) or "paper".
-        checkpoint: a Scene-Graph-Benchmark checkpoint, whole or detector-only. If `detector` is "torchvision"
-            or "detectron2", it is the weights of that detector.
+        checkpoint: a Scene-Graph-Benchmark checkpoint, whole or detector-only, or the folder of its run. If
+            `detector` is "torchvision" or "detectron2", it is the weights of that detector.
         model_config: the checkpoint's YAML config if it is not beside the checkpoint, or a detectron2 config.
         dictionary: a file with the checkpoint's class and predicate names, which are checked against the
             data set's. By default, the data set's names are saved for a whole checkpoint.
         cache: another place for the cache, as a folder or an `s3://` address.
-        force: replace the settings file, and the files that are saved beside it, if they exist.
+        force: update the settings file if it exists. Only the entries that the arguments give, and those that
+            follow from them, are changed. The other entries and the comments stay.
         exif: "raw" if the boxes fit the images' stored pixels, or "upright" if they fit the images after
             their EXIF rotation. By default, the annotated sizes decide, and public data sets are "raw".
         box_format: how the boxes are written, such as "xyxy", if the files depart from their format.
+        box_scale: the longer side of the image in which the boxes were measured, or "pixels" for each image's
+            own size, if the files depart from their format.
         first_class: the number of the first real class, if the files depart from their format.
         first_predicate: the number of the first real predicate, if the files depart from their format.
         format: the name of the annotation format, such as "coco". By default, it is recognised from the
@@ -110,30 +116,45 @@ def init_project(
 
     Raises:
         UserError: if the annotations, the images or the checkpoint fail a check, if two options conflict, or
-            if a file would be replaced without `force`.
+            if the settings file exists and `force` is not set.
     """
     config, path = _absolute(config), _absolute(data)
     splits, images, checkpoint, model_config, class_aliases, predicate_aliases = (
         _absolute(given) if given else None
         for given in (splits, images, checkpoint, model_config, class_aliases, predicate_aliases)
     )
+    if checkpoint:
+        from sbg.models.run_folder import checkpoint_file  # torchvision is slow to import
+
+        checkpoint = checkpoint_file(checkpoint)
     if config.exists() and not force:
         raise UserError(
             f"{config}: the settings file exists already; "
-            "choose another name with --config, or replace the file with --force"
+            "choose another name with --config, or add --force to change only the entries that you give"
         )
-    settings = _outputs_beside(config, str(cache or ""))
-    settings = settings.override("model", name=model, task=task, preset=preset)
+    earlier = load_settings(config) if config.exists() else None
     folder = _absolute(detector) if detector and Path(detector).is_dir() else None
-    settings = with_detector(settings, detector, folder, backbone, synonyms, has_checkpoint=bool(checkpoint))
+    settings = (
+        without_replaced_detector(earlier, folder or detector, checkpoint)
+        if earlier
+        else _outputs_beside(config)
+    )
+    if cache:
+        settings = settings.model_copy(
+            update={"cache": str(cache if "://" in str(cache) else _absolute(cache))}
+        )
+    settings = settings.override("model", name=model, task=task, preset=preset)
+    settings = with_detector(settings, detector, folder, backbone, synonyms, task, bool(checkpoint))
 
-    source = DataSettings(
+    settings = _without_saved_entries(settings, config, path).override(
+        "data",
         path=path,
-        format=format or recognise(path),
+        format=format,
         splits=splits,
         images=images,
         exif=exif,
         box_format=box_format,
+        box_scale=box_scale,
         first_class=first_class,
         first_predicate=first_predicate,
         top_classes=top_classes,
@@ -142,69 +163,87 @@ def init_project(
         predicate_aliases=predicate_aliases,
         allow_overlap=allow_overlap or None,
     )
-    saved_split, saved_digests = (
-        config.with_name(f"{config.stem}-{name}.json") for name in ("splits", "images")
-    )
-    # The digests that an earlier `init` saved are still used for the image files that are absent.
-    recorded = source.model_copy(
-        update={"image_digests": saved_digests if _is_recorded(config, path) else None}
-    )
-    dataset = load_dataset(recorded, keep_unrelated=True, earlier=_earlier_split(config, saved_split))
+    settings = settings.override("data", format=settings.require_data().format or recognise(path))
+    source, earlier_split = settings.require_data(), _earlier_split(config, earlier)
+    dataset = load_dataset(source, keep_unrelated=True, earlier=earlier_split)
     _refuse_unread_splits(source, dataset)
-    settings = settings.override("data", **source.model_dump() | {"image_sizes": dataset.measured_sizes})
+    if earlier and earlier_split and not source.splits:
+        earlier_split.require_kept(dataset.splits)
+    same_data = (
+        earlier.data if earlier and earlier.data and earlier.data.path.resolve() == path.resolve() else None
+    )
+    # Where the images are absent, the sizes that were measured earlier still hold.
+    settings = settings.override("data", image_sizes=same_data and same_data.image_sizes)
+    settings = settings.override("data", image_sizes=dataset.measured_sizes)
 
+    if settings.detector.kind == "maskrcnn-benchmark" and (
+        kept := settings.model.checkpoint or settings.detector.weights
+    ):
+        # The project's checkpoint must fit the data set as it is now.
+        checkpoint, task = kept, settings.model.task if "task" in settings.model.model_fields_set else None
+        model_config = model_config or settings.model.checkpoint_config or settings.detector.config
     if checkpoint and detector in (None, "maskrcnn-benchmark"):
         settings = with_benchmark_checkpoint(settings, dataset, checkpoint, model_config, model, task)
     else:
         settings = with_detector_files(settings, checkpoint, model_config)
-    if settings.model.checkpoint is None:  # Only training mirrors images.
+    if not same_data and settings.model.checkpoint is None:  # Only training mirrors images.
         settings = settings.override("data", flip=survives_flipping(dataset.predicates))
-    settings = with_checked_backbone(settings, config)
+    settings = with_checked_backbone(settings, earlier)
     if settings.detector.kind != "none":
         settings, dataset = _with_checked_images(settings, dataset)
     if settings.has_hub_detector:
         check_hub_detector(settings, dataset)
 
-    files: dict[Path, str] = {}
-    if dataset.seeded_splits:
-        files |= split_files(saved_split, dataset.splits)
-        settings = settings.override("data", splits=saved_split)
-    if dataset.image_record:
-        files[saved_digests] = dataset.image_record
-        settings = settings.override("data", image_digests=saved_digests)
-    if dictionary:
+    if dictionary := dictionary or settings.model.dictionary:
         _check_dictionary(dictionary, dataset)
         settings = settings.override("model", dictionary=_absolute(dictionary))
     elif settings.model.checkpoint:
         # A checkpoint holds no names, and `sbg predict` must work without the data set.
-        saved = config.with_name(f"{config.stem}-names.json")
-        files[saved] = json.dumps(
-            {"ind_to_classes": dataset.classes, "ind_to_predicates": dataset.predicates}
+        names = json.dumps({"ind_to_classes": dataset.classes, "ind_to_predicates": dataset.predicates})
+        settings = settings.override("model", dictionary=_save_beside(config, "names", {".json": names}))
+    if dataset.seeded_splits:
+        settings = settings.override(
+            "data", splits=_save_beside(config, "splits", split_files(dataset.splits))
         )
-        settings = settings.override("model", dictionary=saved)
-    _write_files(files, force)
+    if record := dataset.image_record:
+        settings = settings.override("data", image_digests=_save_beside(config, "images", {".json": record}))
     save_settings(settings, config)
     return load_settings(config), dataset
 
 
-def _is_recorded(config: Path, path: Path) -> bool:
-    """Return whether the settings at `config` have saved image digests for the data set at `path`."""
-    with suppress(UserError):
-        data = load_settings(config).data
-        return bool(data and data.image_digests and data.path.resolve() == path.resolve())
-    return False
+def _without_saved_entries(settings: Settings, config: Path, path: Path) -> Settings:
+    """Remove the entries that an earlier `sbg init` derived from the data set, which may have changed."""
+    if (data := settings.data) is None:
+        return settings
+    derived = ["image_sizes"]
+    if data.splits and (is_saved_split(data.splits) or data.splits.stem == f"{config.stem}-splits"):
+        derived.append("splits")
+    # For the same data set, the saved digests still stand for the image files that are absent.
+    if data.path.resolve() != path.resolve():
+        derived += ["format", "image_digests"]
+    return settings.model_copy(update={"data": data.model_copy(update=dict.fromkeys(derived))})
 
 
-def _earlier_split(config: Path, saved_split: Path) -> EarlierSplit | None:
-    """Read the split file that the settings at `config` name, or else the one saved beside them."""
-    paths = [saved_split]
+def _earlier_split(config: Path, earlier: Settings | None) -> EarlierSplit | None:
+    """Read the split file that the `earlier` settings name, or else the one saved beside `config`."""
+    if earlier and earlier.data and (path := earlier.data.splits):
+        return EarlierSplit.read(path) if path.exists() else None
     with suppress(UserError):
-        data = load_settings(config).data
-        paths = [data.splits, saved_split] if data and data.splits else paths
-    for path in paths:
-        with suppress(UserError):
-            return EarlierSplit.read(path)
+        return EarlierSplit.read(config.with_name(f"{config.stem}-splits.json"))
     return None
+
+
+def _save_beside(config: Path, name: str, texts: Mapping[str, str]) -> Path:
+    """Save a file for each suffix in `texts`, and return the first. A name that is taken gets a number."""
+    for stem in numbered(f"{config.stem}-{name}"):
+        files = {config.with_name(stem + suffix): text.encode() for suffix, text in texts.items()}
+        changed = [path for path in files if not (path.is_file() and path.read_bytes() == files[path])]
+        if not any(map(why_protected, changed)):
+            break
+    for path in changed:
+        with replacing(path) as scratch:
+            scratch.write_bytes(files[path])
+    return next(iter(files))
 
 
 def _refuse_unread_splits(source: DataSettings, dataset: Dataset) -> None:
@@ -259,16 +298,14 @@ def _absolute(path: Path | str) -> Path:
     return path.resolve() if ".." in path.parts else path.absolute()
 
 
-def _outputs_beside(config: Path, cache: str) -> Settings:
+def _outputs_beside(config: Path) -> Settings:
     """Return default settings with outputs named after `config`, so that projects can share a folder."""
     defaults = Settings()
 
     def beside(name: Path | str) -> Path:
         return config.with_name(str(name) if config.name == "sbg.toml" else f"{config.stem}-{name}")
 
-    if "://" not in cache:
-        cache = str(_absolute(cache) if cache else beside(defaults.cache))
-    settings = Settings(cache=cache, results=beside(defaults.results))
+    settings = Settings(cache=str(beside(defaults.cache)), results=beside(defaults.results))
     return settings.override("model", weights=beside(defaults.model.weights))
 
 
@@ -282,14 +319,3 @@ def _check_dictionary(path: Path | str, dataset: Dataset) -> None:
                     f"{path}: {kind} {index} is {listed_name!r} where the data set has {name!r}; "
                     "use the data set that the checkpoint was trained on"
                 )
-
-
-def _write_files(files: dict[Path, str], force: bool) -> None:
-    for path, text in files.items():
-        if path.exists() and path.read_bytes() != text.encode() and not force:
-            raise UserError(
-                f"{path}: the file exists with other contents; move it, or replace it with --force"
-            )
-    for path, text in files.items():
-        with replacing(path) as scratch:
-            scratch.write_bytes(text.encode())

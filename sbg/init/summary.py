@@ -9,6 +9,7 @@ from sbg.datasets import Dataset
 from sbg.datasets.formats import unread_annotations
 from sbg.datasets.source import Source
 from sbg.metrics.open_images import is_open_images
+from sbg.overlap.groups import many_folders
 from sbg.settings import Settings
 
 _HEAD, _TAIL = 10, 5
@@ -23,7 +24,15 @@ def summarise(dataset: Dataset) -> list[str]:
         relations = [len(scene.relations) for scene in scenes if len(scene.relations)]
         origin = "  (a seeded random draw, stratified by predicate)" if split in dataset.seeded_splits else ""
         lines.append(f"  {split:<5} {len(relations):>7,} images {sum(relations):>9,} relations{origin}")
-    lines += ["", *_long_tail(dataset)]
+    drawn = [
+        scene.file_name for split in ("train", *dataset.seeded_splits) for scene in dataset.splits[split]
+    ]
+    if dataset.seeded_splits and (folders := many_folders(drawn)):
+        lines.append(
+            f"The images lie in {len(folders):,} folders, and each folder may hold one video. "
+            "So the draw keeps a folder in one split wherever it can."
+        )
+    lines += [*dataset.test_notes, "", *_long_tail(dataset)]
     if dataset.repairs:
         lines += ["", "Repaired or dropped"]
         lines += [f"  {count:>9,}  {what}" for what, count in dataset.repairs.most_common()]

@@ -111,7 +111,7 @@ def load_model(
         )
     model = load_weights(section.weights)
     model_class(section.name)
-    fix = "run `sbg train-sgg --force`, or set model.weights to another file"
+    fix = "set model.weights to another file, and run `sbg train-sgg`"
     if (model.config.name, model.task) != (section.name, settings.training_task):
         raise UserError(
             f"{section.weights}: the file holds the model {model.config.name} for {model.task}, "

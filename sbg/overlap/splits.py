@@ -63,7 +63,7 @@ def require_unseen(cache: Cache, split: str, corrections: Mapping[str, Lineage])
             if not is_allowed:
                 raise CacheError(
                     f"{cache.location}: the splits overlap: {describe_overlap(one, images, shared, other)}; "
-                    f"delete {cache.location}/{other} and write {other} again without those images, "
+                    f"write a new cache without those images in {other}, "
                     f"or import {other} with --allow-overlap if the images only look alike"
                 )
             warnings.append(

@@ -1,20 +1,19 @@
 """From image files and folders to a JSON graph and a drawing for each."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import networkx
 from PIL.Image import Image
 
+from sbg.cache_schema.lineage import relative_path
 from sbg.datasets.image_files import file_digest
 from sbg.datasets.images import IMAGE_SUFFIXES, has_further_frames
 from sbg.errors import UserError
-from sbg.files import replacing
+from sbg.files import move_files, numbered, scratch_folder, why_protected
 from sbg.loops import long_loop
 from sbg.predict.done import DoneFiles
 from sbg.predict.drawing import draw_graph
@@ -65,8 +64,8 @@ def predict_files(
     """Write the files of `sbg predict` for each image: `<stem>.json` and `<stem>.graph.png`.
 
     The work is done while you iterate over the result, so nothing is written until then. An image that fails
-    does not stop the others. A file in `out` is replaced only if it came from the same image. Otherwise the
-    new files get a number after their stem.
+    does not stop the others. A file in `out` is replaced only if sbg made it from the same image with the
+    same model, and it is unchanged. Otherwise the new files get a number after their stem.
 
     Args:
         predictor: The predictor, as `load_predictor` returns it.
@@ -90,48 +89,49 @@ def predict_files(
             has an invalid label or an entry that fits several images.
     """
     images = list_images(map(Path, [paths] if isinstance(paths, Path | str) else paths))
+    boxes = boxes if predictor.takes_boxes else None
     if boxes:
         boxes.require_distinct(images)
     labels = boxes.labels(predictor.model.classes) if boxes and predictor.takes_labels else {}
     predictor.check_inputs(has_boxes=boxes is not None, has_labels=boxes is not None and boxes.has_labels)
-    folder = _OutputFolder(Path(out), top, min_score, pair, graphml, draw)
-    folder.path.mkdir(parents=True, exist_ok=True)
+    folder = _OutputFolder(Path(out), predictor.model.fingerprint, top, min_score, pair, graphml, draw)
     done = DoneFiles(folder.path, predictor, [top, min_score, pair, boxes and boxes.box_format])
     batch: list[tuple[Path, Any, GivenImage]] = []
 
-    def finish_batch() -> Iterator[Outcome]:
+    def finish_batch(scratch: Path) -> Iterator[Outcome]:
         try:
             graphs = predictor.graphs_of_batch([given for _, _, given in batch])
         except UserError as error:
             yield from (Outcome(path, problem=f"{path}: {error}") for path, _, _ in batch)
         else:
             for (path, inputs, given), graph in zip(batch, graphs, strict=True):
-                outcome = folder.write(path, given.image, graph)
+                outcome = folder.write(path, given.image, graph, scratch)
                 if not outcome.problem:
                     done.add(outcome.written, inputs)
                 yield outcome
         batch.clear()
 
-    for path in long_loop(images, "Predicting"):
-        try:
-            key = boxes.key_of(path) if boxes else ""
-            inputs = [_digest_of(path), boxes and asdict(boxes.entries[key]), labels.get(key)]
-            if skip_done and done.are_done(files := folder.files_of(path).values(), inputs):
-                yield Outcome(path, written=tuple(files))
-                continue
-            image = rgb_image(path)
-            if boxes:
-                corners, scores = boxes.boxes(key, image.size), boxes.entries[key].scores
-                batch.append(
-                    (path, inputs, predictor.checked(image, corners, labels.get(key), scores, "xyxy"))
-                )
-            else:
-                batch.append((path, inputs, GivenImage(image)))
-        except UserError as error:
-            yield Outcome(path, problem=str(error))
-        if len(batch) == predictor.batch_size:
-            yield from finish_batch()
-    yield from finish_batch()
+    with scratch_folder(folder.path) as scratch:
+        for path in long_loop(images, "Predicting"):
+            try:
+                key = boxes.key_of(path) if boxes else ""
+                inputs = [_digest_of(path), boxes and asdict(boxes.entries[key]), labels.get(key)]
+                if skip_done and done.are_done(files := folder.files_of(path).values(), inputs):
+                    yield Outcome(path, written=tuple(files))
+                    continue
+                image = rgb_image(path)
+                if boxes:
+                    corners, scores = boxes.boxes(key, image.size), boxes.entries[key].scores
+                    batch.append(
+                        (path, inputs, predictor.checked(image, corners, labels.get(key), scores, "xyxy"))
+                    )
+                else:
+                    batch.append((path, inputs, GivenImage(image)))
+            except UserError as error:
+                yield Outcome(path, problem=str(error))
+            if len(batch) == predictor.batch_size:
+                yield from finish_batch(scratch)
+        yield from finish_batch(scratch)
 
 
 def _digest_of(image_path: Path) -> int:
@@ -143,9 +143,10 @@ def _digest_of(image_path: Path) -> int:
 
 @dataclass(frozen=True)
 class _OutputFolder:
-    """A folder, and the options of `predict_files` that say what goes into it."""
+    """A folder, and the options of `predict_files` that say what goes into it. `model` is a digest."""
 
     path: Path
+    model: str
     top: int
     min_score: float | None
     pair: tuple[int, int] | None
@@ -154,35 +155,43 @@ class _OutputFolder:
 
     def files_of(self, image_path: Path) -> dict[str, Path]:
         """Return the files that the image gets, by their suffixes."""
-        stem = _free_stem(self.path, image_path.stem, self._origin(image_path))
         wanted = {
             ".json": True,
             _GRAPH_SUFFIX: self.draw,
             _GRAPHML_SUFFIX: self.graphml,
             _PAIR_SUFFIX: self.pair,
         }
+        stem = next(
+            stem
+            for stem in numbered(image_path.stem)
+            if not any(why_protected(self.path / f"{stem}{end}", self._owner(image_path)) for end in wanted)
+        )
         return {suffix: self.path / f"{stem}{suffix}" for suffix, is_wanted in wanted.items() if is_wanted}
 
-    def write(self, image_path: Path, image: Image, graph: SceneGraph) -> Outcome:
+    def write(self, image_path: Path, image: Image, graph: SceneGraph, scratch: Path) -> Outcome:
         files, problem = self.files_of(image_path), None
-        contents = {"picture": self._origin(image_path), "width": image.width, "height": image.height}
-        with replacing(files[".json"]) as scratch:
-            text = json.dumps(contents | graph.as_json(self.top, self.min_score), indent=1)
-            scratch.write_text(text + "\n", encoding="utf-8")
+        origin = relative_path(image_path, self.path)
+        contents = {"picture": origin, "width": image.width, "height": image.height}
+        text = json.dumps(contents | graph.as_json(self.top, self.min_score), indent=1)
+        (scratch / files[".json"].name).write_text(text + "\n", encoding="utf-8")
         if self.draw:
-            draw_graph(image, graph, files[_GRAPH_SUFFIX], self.top, self.min_score)
+            draw_graph(image, graph, scratch / files[_GRAPH_SUFFIX].name, self.top, self.min_score)
         if self.graphml:
-            with replacing(files[_GRAPHML_SUFFIX]) as scratch:
-                networkx.write_graphml(
-                    graph.as_networkx(self.top, self.min_score), scratch, named_key_ids=True
-                )
+            network = graph.as_networkx(self.top, self.min_score)
+            networkx.write_graphml(network, scratch / files[_GRAPHML_SUFFIX].name, named_key_ids=True)
         if self.pair:
             try:
-                draw_pair(graph, self.pair, files[_PAIR_SUFFIX])
+                draw_pair(graph, self.pair, scratch / files[_PAIR_SUFFIX].name)
             except UserError as error:
                 del files[_PAIR_SUFFIX]
                 problem = f"{image_path}: {error}"
+        move_files(scratch, self.path, [file.name for file in files.values()], self._owner(image_path))
         remarks = []
+        if files[".json"].stem != image_path.stem:
+            remarks.append(
+                f"The new files are called {files['.json'].stem}, because those called {image_path.stem} "
+                "are of another image or model, or may hold your own work."
+            )
         if graph.unmatched:
             labels = ", ".join(graph.unmatched)
             remarks.append(f"These objects have no relations, because the model has no such class: {labels}.")
@@ -193,8 +202,8 @@ class _OutputFolder:
             )
         return Outcome(image_path, graph, tuple(files.values()), problem, tuple(remarks))
 
-    def _origin(self, image_path: Path) -> str:
-        return Path(os.path.relpath(image_path.resolve(), self.path.resolve())).as_posix()
+    def _owner(self, image_path: Path) -> str:
+        return f"{self.model} on {relative_path(image_path, self.path)}"
 
 
 def list_images(paths: Iterable[Path]) -> list[Path]:
@@ -220,18 +229,3 @@ def _is_image(path: Path, folder: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES | _OTHER_SUFFIXES and not (
         is_hidden or is_drawing or path.is_dir()
     )
-
-
-def _free_stem(out: Path, stem: str, origin: str) -> str:
-    candidates = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    return next(name for name in candidates if _is_free(out / f"{name}.json", origin))
-
-
-def _is_free(path: Path, origin: str) -> bool:
-    try:
-        contents = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return not path.with_suffix(_GRAPHML_SUFFIX).exists()
-    except ValueError:
-        return False
-    return isinstance(contents, dict) and contents.get("picture") == origin

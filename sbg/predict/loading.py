@@ -9,8 +9,8 @@ from sbg.corrections import Correction, fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.names import check_name
-from sbg.datasets import load_dataset
-from sbg.errors import CacheError, UserError
+from sbg.datasets.load import read_names
+from sbg.errors import UserError
 from sbg.evaluate.lookup import find_row
 from sbg.evaluate.records import Strength
 from sbg.evaluate.rows import require_correction
@@ -20,6 +20,7 @@ from sbg.models.checkpoint.config import read_config
 from sbg.models.detectors.class_matching import read_synonyms
 from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
+from sbg.models.run_folder import checkpoint_file
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.pixel_check import PixelCheck
 from sbg.predict.predictor import Predictor, require_same_model
@@ -62,14 +63,15 @@ def load_predictor(
 
     Args:
         settings: A project's settings, or the path of their file.
-        checkpoint: A `.safetensors` file from `sbg train-sgg`, a Scene-Graph-Benchmark checkpoint, or
-            `"starter"` for the starter model.
+        checkpoint: A `.safetensors` file from `sbg train-sgg`, a Scene-Graph-Benchmark checkpoint or the
+            folder of its run, or `"starter"` for the starter model.
         model_config: The YAML config of a Scene-Graph-Benchmark checkpoint, if it is not beside the
             checkpoint.
         dictionary: The file with the class and predicate names of such a checkpoint. Without it, the names
             come from the data set or the generator, or are numbers.
         task: The task, which is `"predcls"`, `"sgcls"` or `"sgdet"`. With `"sgcls"`, given labels are
-            ignored. For a Scene-Graph-Benchmark checkpoint, the default is the task in its config.
+            ignored. With `"sgdet"`, given boxes are ignored too. For a Scene-Graph-Benchmark checkpoint, the
+            default is the task in its config, and given boxes are then used.
         boxes: The boxes that you will pass to `predict_files`. They decide the task of a checkpoint whose
             config states none. With them, the default hub detector is not loaded.
         generator: A generator's file. By default, the generator in the cache of `settings` is used, if
@@ -103,6 +105,8 @@ def load_predictor(
     checkpoint, model_config, dictionary, generator = (
         Path(path) if path else None for path in (checkpoint, model_config, dictionary, generator)
     )
+    checkpoint, takes_boxes = checkpoint and checkpoint_file(checkpoint), task != "sgdet"
+    boxes = boxes if takes_boxes else None
     for path in (checkpoint, generator):
         if path and not path.is_file():
             raise UserError(f"{path}: no such file; check the path")
@@ -163,7 +167,7 @@ def load_predictor(
     if matched and detector:
         remarks += matched.describe_unmatched()
     check = PixelCheck() if (is_starter if pixel_check is None else pixel_check) else None
-    return Predictor(model, chosen, task != "sgcls", matched, remarks, rules, check, batch_size)
+    return Predictor(model, chosen, task != "sgcls", matched, remarks, rules, check, batch_size, takes_boxes)
 
 
 def _is_starter_meant(settings: Settings, checkpoint: Path | str | None) -> bool:
@@ -224,8 +228,7 @@ def _load_checkpoint(settings: Settings, generator: Generator | None) -> SceneGr
     if settings.model.dictionary:
         return load_model(settings)
     if settings.data and settings.data.path.exists():
-        dataset = load_dataset(settings.data)
-        return load_model(settings, dataset.classes, dataset.predicates)
+        return load_model(settings, *read_names(settings.data))
     model = load_model(settings)
     if generator:
         names = generator.header.classes, generator.header.predicates
@@ -310,7 +313,7 @@ def _rules_of_cache(settings: Settings, model: SceneGraphModel) -> tuple[GraphRu
             and "train" in cache.splits()
         ):
             return GraphRules.learn(cache), []
-    except (UserError, CacheError) as error:
+    except UserError as error:
         return None, [
             "The drawings choose relations by their scores alone, without the statistics of the train split, "
             f"because the cache cannot be read: {error}"

@@ -81,6 +81,7 @@ class Predictor:
             enough to draw.
         pixel_check: The check of the postures that confident relations name, or None if it is off.
         batch_size: How many images `graphs` gives to the networks at once.
+        takes_boxes: Whether given boxes are used. It is False if the task `sgdet` was asked for.
     """
 
     @explain_out_of_memory("stop other programs that use the GPU")
@@ -94,6 +95,7 @@ class Predictor:
         rules: GraphRules | None = None,
         pixel_check: PixelCheck | None = None,
         batch_size: int | None = None,
+        takes_boxes: bool = True,
     ) -> None:
         if generator is not None:
             require_same_model(generator, model)
@@ -108,7 +110,7 @@ class Predictor:
             generator.counts if isinstance(generator, Generator) else torch.zeros(len(model.predicates) - 1)
         )
         self.rules = rules or GraphRules.from_counts(as_numpy(counts))
-        self.pixel_check = pixel_check
+        self.pixel_check, self.takes_boxes = pixel_check, takes_boxes
         self._detected_labels = DetectedLabels(detector, model.classes) if detector else None
         self.batch_size = batch_size or (_GPU_BATCH_SIZE if self.model.device.type == "cuda" else 1)
 
@@ -200,6 +202,8 @@ class Predictor:
     ) -> GivenImage:
         """Read and check the arguments of `graph`, so that one bad image does not spoil its batch."""
         given, count = GivenImage(rgb_image(image)), None
+        if not self.takes_boxes:
+            return given
         if boxes is not None:
             corners = torch.tensor(checked_boxes(as_numpy(boxes), given.image.size, box_format)).float()
             given, count = replace(given, boxes=corners), len(corners)

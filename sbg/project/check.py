@@ -28,7 +28,7 @@ class Outdated:
     Attributes:
         cause: What has changed, in words.
         advice: What to do about it, with the whole command.
-        is_foreign: Whether the output was made from another data set, so that it may be worth keeping.
+        is_foreign: Whether the output is not this project's own, so that even `--force` must not replace it.
     """
 
     stage: Stage
@@ -60,13 +60,9 @@ def why_out_of_date(
     cached = cache_inputs(project) if lineage.splits or lineage.generators else []
     inputs = [*cached, *data_inputs(), *file_inputs(), *legacy.recorded_inputs(lineage)]
     changed = _changed_input(project, lineage, inputs)
-    if isinstance(changed, DataInput) and stage.place_entry and _is_foreign(project, output):
+    if isinstance(changed, DataInput) and stage.place_entry and _is_of_other_data(project, output):
         made = "extracted from" if stage is CACHE else "trained on"
-        advice = (
-            f"set `{stage.place_entry}` in {_config_name(project)} to another path, "
-            f"or move {output.place} elsewhere"
-        )
-        return Outdated(stage, output, f"it was {made} another data set", advice, is_foreign=True)
+        return _foreign(project, stage, output, f"it was {made} another data set")
     cause = _changed_setting(project, stage, output, is_asked_for) or output.flaw
     if changed and not cause:
         cause = changed.describe_change(project, output.images())
@@ -75,6 +71,8 @@ def why_out_of_date(
 
 def out_of_date(project: Project, stage: Stage, output: Output, cause: str, is_asked_for: bool) -> Outdated:
     """Return the finding that `output` is out of date for `cause`, with the command that renews it."""
+    if finding := why_foreign(project, stage, output):
+        return finding
     given = {entry: project.entries[entry] for entry in project.settings.overridden if entry in stage.options}
     options = (
         given
@@ -87,6 +85,23 @@ def out_of_date(project: Project, stage: Stage, output: Output, cause: str, is_a
             f", or renew it and all the outputs that depend on it with {project.command('run', '--force')}"
         )
     return Outdated(stage, output, cause, advice)
+
+
+def why_foreign(project: Project, stage: Stage, output: Output) -> Outdated | None:
+    """Return the finding that an existing `output` is another project's or is not as sbg wrote it, if so."""
+    own = (project.settings.path or DEFAULT_CONFIG).resolve()
+    # If the recorded settings file is gone, the user has renamed it, or has copied the output here.
+    if output.owner and output.owner.is_file() and output.owner.resolve() != own:
+        return _foreign(project, stage, output, f"it was made for {output.owner.resolve()}")
+    if not output.is_intact():
+        return _foreign(project, stage, output, "sbg did not write this file, or the file was changed since")
+    return None
+
+
+def _foreign(project: Project, stage: Stage, output: Output, cause: str) -> Outdated:
+    entry = stage.place_entry or CACHE.place_entry
+    advice = f"set `{entry}` in {_config_name(project)} to another path, or move {output.place} elsewhere"
+    return Outdated(stage, output, cause, advice, is_foreign=True)
 
 
 def outdated(project: Project, through: Stage = SPLIT) -> Iterator[Outdated]:
@@ -176,7 +191,7 @@ def _changed_setting(project: Project, stage: Stage, output: Output, is_asked_fo
     return None
 
 
-def _is_foreign(project: Project, output: Output) -> bool:
+def _is_of_other_data(project: Project, output: Output) -> bool:
     """Return whether `output` was made from another data set.
 
     That is so if the data set has none of the output's images. For an output that recorded no images, it is

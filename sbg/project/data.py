@@ -193,7 +193,8 @@ class ProjectData:
         if not self._is_settled:
             return
         with suppress(OSError, UserError, ValueError):
-            with replacing(self._summary_path) as scratch:
+            # The folder is sbg's own, and a summary can always be computed again.
+            with replacing(self._summary_path, lambda _: True) as scratch:
                 scratch.write_text(self.summary.model_dump_json(), encoding="utf-8")
             for file in self._summary_path.parent.glob("*.json"):
                 if file.stat().st_mtime < time.time() - _KEPT_SECONDS:

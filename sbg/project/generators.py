@@ -7,9 +7,9 @@ from sbg.cache_schema import Cache, Lineage
 from sbg.console import say
 from sbg.errors import UserError
 from sbg.settings import BganSettings, Settings
-from sbg.train_bgan import Generator, Recipe, train_generator
+from sbg.train_bgan import Generator, Recipe, stage
 from sbg.train_bgan.recipes import resolve_recipe
-from sbg.train_bgan.saved import file_name, requested_recipe
+from sbg.train_bgan.saved import requested_recipe
 from sbg.train_bgan.stage import describe_training, new_generator
 
 
@@ -43,11 +43,8 @@ def train_generators(
 
 
 def train_and_save(cache: Cache, section: BganSettings, recipe: Recipe, seed: int, name: str | None) -> None:
-    generator = train_generator(
-        cache, recipe, seed, name, _entries(section, recipe.name) | {"recipe": section.recipe_name}
-    )
-    cache.write_generator(file_name(generator), generator.to_bytes(), generator.fit_seconds)
-    say(describe_training(cache, generator))
+    configured = _entries(section, recipe.name) | {"recipe": section.recipe_name}
+    say(describe_training(cache, stage.train_and_save(cache, recipe, seed, name, configured)))
 
 
 def _entries(section: BganSettings, recipe: str) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def model_lineage(project: Project) -> Lineage:
         parents.append(read_detector_lineage(project, settings.detector.weights))
     if "train.plain_weights" in lineage.inputs:
         parents.append(read_model_lineage(project, settings.train.plain_weights))
-    return lineage.with_images(
+    return _owned(lineage, project, settings.model.weights.parent).with_images(
         splits["train"].digests, splits["val"].digests, *(parent.fitted_on for parent in parents if parent)
     )
 
@@ -62,7 +62,14 @@ def cache_lineage(project: Project, model_task: str, is_mixed: bool) -> Lineage:
     It includes the lineage of the weights, so that the cache can be checked without the weights.
     """
     lineage = record(project, CACHE, further_entries=["extract.mixed_precision"] if is_mixed else [])
+    if "://" not in project.settings.cache:
+        lineage = _owned(lineage, project, Path(project.settings.cache))
     is_foreign = project.settings.model.checkpoint is not None
     return lineage.derived_from(
         Lineage(settings={"model.task": model_task}) if is_foreign else read_model_lineage(project)
     )
+
+
+def _owned(lineage: Lineage, project: Project, folder: Path) -> Lineage:
+    """Record the project's settings file, so that no other project replaces the output in `folder`."""
+    return lineage.model_copy(update={"owner": project.owner(folder) if project.settings.path else None})

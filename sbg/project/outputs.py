@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sbg import starter
-from sbg.cache_schema import Lineage
+from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.images import ImageDigests, digests_of
 from sbg.cache_schema.lineage import generator_key
 from sbg.datasets import SPLITS
@@ -30,7 +30,7 @@ from sbg.project.records import (
     read_model_lineage,
 )
 from sbg.train_bgan.saved import file_name, read_generators, training_command
-from sbg.weight_files import MODEL_KEY, read_metadata
+from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, are_intact_weights, read_metadata
 
 if TYPE_CHECKING:
     from sbg.evaluate import Results
@@ -54,6 +54,8 @@ class Output:
         read_images: A function that returns the images that the output was made from, if its lineage does not
             hold them.
         content: The loaded generator or results.
+        owner: The settings file of the project that made the output, if the output records it.
+        is_intact: A function that tells whether the output is as sbg wrote it.
     """
 
     place: str
@@ -66,6 +68,8 @@ class Output:
     names: frozenset[str] = frozenset()
     read_images: Callable[[], ImageDigests] | None = None
     content: Any = None
+    owner: Path | None = None
+    is_intact: Callable[[], bool] = lambda: True
 
     def images(self) -> ImageDigests:
         return self.read_images() if self.read_images else (self.lineage or Lineage()).fitted_on
@@ -93,6 +97,7 @@ def detectors(project: Project) -> Iterator[Output]:
             lineage,
             flaw=_describe_test_leak(project, lineage),
             options=kept_options(project, lineage),
+            is_intact=partial(are_intact_weights, DETECTOR_KEY, path),
         )
     elif count := _count_test_images(project, lineage):
         raise UserError(
@@ -105,7 +110,8 @@ def models(project: Project) -> Iterator[Output]:
     settings, path = project.settings, project.settings.model.weights
     if settings.data is None or settings.model.checkpoint:
         return
-    output = partial(Output, str(path), ("train-sgg", "--force"))
+    is_intact = partial(are_intact_weights, MODEL_KEY, path)
+    output = partial(Output, str(path), ("train-sgg", "--force"), is_intact=is_intact)
     if (header := read_metadata(path, MODEL_KEY)) is None or (lineage := read_model_lineage(project)) is None:
         yield (
             output(Lineage(), flaw="it is not a complete model from `sbg train-sgg`")
@@ -124,6 +130,7 @@ def models(project: Project) -> Iterator[Output]:
         options=kept_options(project, lineage),
         unattributed=legacy.model_options(project, header),
         names=frozenset([*header["classes"][1:], *header["predicates"][1:]]),
+        owner=path.parent / lineage.owner if lineage.owner else None,
     )
 
 
@@ -142,6 +149,7 @@ def caches(project: Project) -> Iterator[Output]:
             options=kept_options(project, lineage, test),
             names=frozenset([*cache.header.classes[1:], *cache.header.predicates[1:]]),
             read_images=lambda: np.concatenate([digests_of([]), *map(cache.images, cache.splits())]),
+            owner=_owner_of_cache(cache),
         )
 
 
@@ -149,10 +157,10 @@ def splits(project: Project) -> Iterator[Output]:
     cache = project.cache
     if project.settings.data is None or (cache and read_cache_lineage(cache.header) is None):
         return
-    shared = cache.header.lineage if cache else None
+    shared, owner = (cache.header.lineage, _owner_of_cache(cache)) if cache else (None, None)
     for split in SPLITS:
         command = "extract", "--split", split, "--force", *_cache_option(project)
-        output = partial(Output, f"{project.settings.cache}/{split}", command, name=split)
+        output = partial(Output, f"{project.settings.cache}/{split}", command, name=split, owner=owner)
         if cache is None or split not in cache.splits():
             yield output(None, options=kept_options(project, shared))
             continue
@@ -202,7 +210,7 @@ def results_on_test(project: Project) -> Iterator[Output]:
     settings, cache, folder = project.settings, project.cache, project.settings.results
     results = None
     if all((folder / name).is_file() for name in TABLE_FILES):
-        with suppress(UserError):  # Damaged results are scored again like missing ones.
+        with suppress(UserError):  # The next `sbg eval` reports damaged results.
             results = Results.load(folder)
     is_complete = (
         cache
@@ -252,6 +260,11 @@ def kept_options(project: Project, *lineages: Lineage | None) -> dict[str, Any]:
         for entry, in_file in lineage.overridden.items()
         if entry in lineage.settings and project.entries.get(entry) == in_file
     }
+
+
+def _owner_of_cache(cache: Cache) -> Path | None:
+    owner = (cache.header.lineage or Lineage()).owner
+    return Path(cache.location, owner) if owner else None
 
 
 def _cache_option(project: Project) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from sbg.cache_schema import Cache
 from sbg.cache_schema.lineage import relative_path
 from sbg.datasets import read_dictionary
-from sbg.errors import CacheError, UserError
+from sbg.errors import UserError
 from sbg.project.data import Names, ProjectData
 from sbg.settings import DEFAULT_CONFIG, Settings
 from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
@@ -63,7 +63,9 @@ class Project:
 
     @cached_property
     def cache(self) -> Cache | None:
-        return Cache.find(self.settings.cache)
+        """The cache, or None if there is none. What a killed import has left does not count."""
+        cache = Cache.find(self.settings.cache)
+        return None if cache is None or cache.is_unfinished_import() else cache
 
     @cached_property
     def entries(self) -> dict[str, Any]:
@@ -90,7 +92,7 @@ class Project:
         """Return the lists of classes and of predicates in the project's outputs, earliest stage first."""
         settings, orders = self.settings, []
         # Errors are ignored here, because a stage that needs the dictionary or the cache reports them.
-        with suppress(UserError, CacheError):
+        with suppress(UserError):
             if settings.model.checkpoint is None:
                 for path, key in (
                     (settings.detector.weights, DETECTOR_KEY),

@@ -53,7 +53,9 @@ def load_generators(cache: Cache | str | Path) -> list[Generator]:
         if change:
             words = training_command(generator, requested_recipe(generator))
             command = shlex.join(["sbg", *words, "--cache", cache.location])
-            raise UserError(f"{origin} is out of date: {change}; renew it with `{command}`, or delete it")
+            raise UserError(
+                f"{origin} is out of date: {change}; renew it with `{command}`, or move it out of the cache"
+            )
         if generators.setdefault((generator.method, generator.seed), generator) is not generator:
             raise UserError(
                 f"{origin}: another file already holds {generator.method} with seed {generator.seed}; "

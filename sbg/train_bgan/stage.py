@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sbg.cache_schema import Cache
+from sbg.console import note
 from sbg.corrections import fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
 from sbg.corrections.graph_rules import GraphRules
@@ -31,7 +33,8 @@ def train_bgan(
     """Train a generator on a cache's train split, and save it in the cache.
 
     Recipe `balanced` also uses the val split, if there is one. The test split is never used for training. The
-    generator replaces an earlier generator with the same name and seed.
+    generator replaces an earlier generator with the same name and seed. If that one had other settings, a
+    note says so.
 
     Args:
         cache: The cache, or its location.
@@ -51,9 +54,39 @@ def train_bgan(
             unfinished.
     """
     cache = cache if isinstance(cache, Cache) else Cache(cache)
-    generator = train_generator(cache, resolve_recipe(recipe, settings), seed, name)
+    return train_and_save(cache, resolve_recipe(recipe, settings), seed, name)
+
+
+def train_and_save(
+    cache: Cache, recipe: Recipe, seed: int, name: str | None, configured: Mapping[str, Any] = {}
+) -> Generator:
+    """Train a generator as `train_generator` does, and save it in place of one with its name and seed."""
+    earlier = _earlier_generator(cache, new_generator(recipe, seed, name))
+    generator = train_generator(cache, recipe, seed, name, configured)
     cache.write_generator(file_name(generator), generator.to_bytes(), generator.fit_seconds)
+    old, new = (each.recipe.model_dump() for each in (earlier or generator, generator))
+    keys = ["name"] if old["name"] != new["name"] else [key for key in new if old[key] != new[key]]
+    if keys:
+        had = ", ".join(f"{'recipe' if key == 'name' else key}={old[key]}" for key in keys)
+        note(
+            f"The new generator replaces an earlier {generator.method} with seed {seed}, which had {had}. "
+            "To keep generators with different settings, give each a name with --name."
+        )
     return generator
+
+
+def _earlier_generator(cache: Cache, new: Generator) -> Generator | None:
+    """Return the generator that `new` will replace. Refuse to replace any other file."""
+    if (name := file_name(new)) not in cache.generator_names():
+        return None
+    location = cache.generator_location(name)
+    with suppress(UserError):
+        if file_name(earlier := Generator.from_bytes(cache.read_generator(name), location)) == name:
+            return earlier
+    raise UserError(
+        f"{location} is not an unchanged generator of this name and seed, so sbg does not replace it; "
+        "move the file out of the cache"
+    )
 
 
 @explain_out_of_memory(

@@ -12,15 +12,18 @@ from sbg.console import note
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, read_image
 from sbg.devices import explain_out_of_memory, pick_device
 from sbg.errors import UserError
+from sbg.files import remove_if_own
 from sbg.loops import long_loop
 from sbg.models.boxes import box_iou
 from sbg.models.detectors.backbone import SIDES
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import SUFFIX, save_detector
 from sbg.models.detectors.trunks import is_transformer
+from sbg.project.check import why_out_of_date
 from sbg.project.lineages import detector_lineage
 from sbg.project.project import Project
 from sbg.project.records import default_detector_path
+from sbg.project.stages import DETECTOR
 from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 from sbg.train_detector.batches import Batches
 from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
@@ -69,7 +72,7 @@ def train_detector(
         out: The weights file, whose name must end in `.safetensors`. The default is the entry
             `detector.weights` if that is such a file. Otherwise it is `detector.safetensors` beside the
             model's weights, or `NAME-detector.safetensors` if those are `NAME-model.safetensors`.
-        force: Whether to replace a trained detector, or an unfinished training with other settings.
+        force: Whether to replace this project's detector, or an unfinished training with other settings.
 
     Returns:
         The path of the weights, and the detector's scores on the validation split.
@@ -80,8 +83,10 @@ def train_detector(
             or the GPU runs out of memory.
     """
     path = Path(out or _default_path(settings))
-    _check_request(settings, path, force)
+    _check_request(settings, path)
     project = Project(settings)
+    if path.exists():
+        _require_replaceable(project.refreshed(settings.override("detector", weights=path)), path, force)
     dataset = project.require_data().dataset
     scenes, validation = dataset.splits.get("train", []), dataset.splits.get("val", [])
     if not _has_boxes(scenes):
@@ -112,7 +117,7 @@ def train_detector(
     resumable = run | {"detector": detector.describe(), "pictures": pixels}
     fit(learner, batches, images_at_once(settings), state_path, resumable, force)
     save_detector(detector, path, dataset.classes, run | {"lineage": lineage.model_dump()})
-    state_path.unlink(missing_ok=True)
+    remove_if_own(state_path)
 
     if not _has_boxes(validation):
         return TrainedDetector(path, learner.iterations, dataset.classes, None)
@@ -166,7 +171,7 @@ def _default_path(settings: Settings) -> Path:
     return weights if weights is not None and weights.suffix == SUFFIX else default_detector_path(settings)
 
 
-def _check_request(settings: Settings, path: Path, force: bool) -> None:
+def _check_request(settings: Settings, path: Path) -> None:
     kind = settings.detector.kind
     if settings.model.checkpoint is not None:
         raise UserError(
@@ -189,7 +194,17 @@ def _check_request(settings: Settings, path: Path, force: bool) -> None:
             f"{path}: the weights are saved in the safetensors format; "
             f"give --out a name that ends in {SUFFIX}"
         )
-    if path.exists() and not force:
+
+
+def _require_replaceable(project: Project, path: Path, force: bool) -> None:
+    output = next(iter(DETECTOR.outputs(project)), None)
+    finding = output and why_out_of_date(project, DETECTOR, output)
+    if not (output and output.is_intact()) or (finding and finding.is_foreign):
+        raise UserError(
+            f"{path} is not an unchanged detector that this project trained on this data set, "
+            "so sbg does not replace it; name another file with --out"
+        )
+    if not force:
         raise UserError(
             f"{path}: this file already exists; add --force to replace it, or name another file with --out"
         )

@@ -14,11 +14,12 @@ from sbg.datasets import Scene, check_images, fingerprint
 from sbg.datasets.splits import validation_sample
 from sbg.devices import World, explain_out_of_memory, join_world
 from sbg.errors import UserError
-from sbg.files import replacing
+from sbg.files import remove_if_own, replacing, require_replaceable
+from sbg.legacy.files import is_unrecorded_json, take_over
 from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.models.weights import load_weights, read_header, save_weights, trained_method
-from sbg.project.check import changed_data, outdated_in, require_current
+from sbg.project.check import changed_data, outdated_in, require_current, why_foreign, why_out_of_date
 from sbg.project.lineages import model_lineage
 from sbg.project.project import Project
 from sbg.project.records import read_model_lineage
@@ -35,6 +36,7 @@ from sbg.train_sgg.validation import validate
 from sbg.weight_files import digest
 
 _RESUME_VERSION = 2
+_RECORD_SUFFIX = ".training.json"
 
 
 @explain_out_of_memory('set model.preset to "small" and lower train.batch_size')
@@ -51,7 +53,7 @@ def train_sgg(settings: Settings, on_step: StepHook | None = None, *, force: boo
             and `labels` of the sampled pairs. It must see every step, so training then always starts from the
             beginning, even if the weights exist.
         force: Whether to train although the weights exist. Without it, weights that were trained with other
-            settings or data are refused.
+            settings or data are refused. Weights that are not this project's own are never replaced.
 
     Returns:
         The trained model, frozen.
@@ -83,7 +85,21 @@ def _refuse_outdated_weights(project: Project) -> None:
         raise UserError(f"{outdated}; set model.weights to another file, or {outdated.advice}")
 
 
+def _require_replaceable(project: Project) -> None:
+    """Refuse to replace weights, or a record of a training, that are not this project's own."""
+    for output in MODEL.outputs(project):
+        finding = why_out_of_date(project, MODEL, output) or why_foreign(project, MODEL, output)
+        if output.lineage and finding and finding.is_foreign:
+            raise finding.refusal()
+    path = project.settings.model.weights.with_suffix(_RECORD_SUFFIX)
+    if is_unrecorded_json(path, "settings", "relation", "run"):
+        take_over(path.parent, [path.name])
+    require_replaceable([path], "set model.weights to another file")
+
+
 def _train(project: Project, world: World, on_step: StepHook | None) -> None:
+    if world.rank == 0:
+        _require_replaceable(project)
     dataset, project = project.require_data().dataset.related(), project.refreshed()
     settings = project.settings
     path, train = settings.model.weights, dataset.splits["train"]
@@ -128,7 +144,7 @@ def _train(project: Project, world: World, on_step: StepHook | None) -> None:
             record["label_frequencies"] = trainer.label_frequencies.running.tolist()
     if world.rank == 0:
         _save(model, settings, record, lineage)
-        resume_path.unlink(missing_ok=True)
+        remove_if_own(resume_path)
 
 
 def _plain_model(project: Project, world: World) -> SceneGraphModel:
@@ -220,7 +236,7 @@ def _save(model: SceneGraphModel, settings: Settings, record: dict[str, Any], li
         **record,
         "inputs": lineage.inputs,
     }
-    with replacing(path.with_suffix(".training.json")) as scratch:
+    with replacing(path.with_suffix(_RECORD_SUFFIX)) as scratch:
         scratch.write_text(json.dumps(resolved, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     note(
         f"The weights of step {record['kept']['step']:,} are kept. "

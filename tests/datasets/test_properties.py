@@ -86,8 +86,8 @@ def entries(node):
 def test_what_is_written_is_read(name, graphs):
     with TemporaryDirectory() as folder:
         WRITERS[name](Path(folder), graphs)
-        assert recognise(Path(folder)) == name
-        dataset = load(Path(folder))
+        assert recognise(Path(folder)) == name.replace("vg1800", "vg-h5")  # It lacks the 1,807 predicates.
+        dataset = load(Path(folder), format=name)
     assert_sound(dataset)
     if name != "vg":  # It has no list of names.
         assert dataset.classes[1:5] == tuple(CLASSES)

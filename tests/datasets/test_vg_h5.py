@@ -80,7 +80,7 @@ def test_vg1800_has_its_own_val_and_merges_exact_duplicates(tmp_path):
     write_vg_h5(tmp_path / "1000", graphs, "VG")
     (tmp_path / "1000/image_data.json").rename(tmp_path / "image_data.json")
     for path in (tmp_path, tmp_path / "1000"):
-        splits = load(path).splits
+        splits = load(path, format="vg1800").splits
         assert ids(splits["val"]) == [109]
         assert splits["test"][0].relations.tolist() == [[1, 2, 3], [0, 1, 1], [1, 2, 2]]
 

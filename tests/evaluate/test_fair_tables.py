@@ -223,7 +223,7 @@ CLEAN = 'model,method,source,predcls R@50,sgdet R@50\ntoy,=TDE,"Tang, 2020",99.5
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", ",\r\n") + ",,,,,\r\n",
         "Model;Method;Source;PredCls R@50\ntoy;=TDE;Tang, 2020;99,5\nbig;NA;;7\n",
-        "model\tmethod\tsource\tR@50\tmR@50\ntoy \t=TDE\tTang, 2020\t99.5%\t-\nbig\tNA\t\t7\n",
+        "model\tmethod\tsource\tR@50\tmR@50\ntoy \t=TDE\tTang, 2020\t99.5%\t-\nbig\tNA\t\t7\t\n",
     ],
 )
 def test_quoted_rows_are_marked_and_never_compete(root, runs, sbg, tmp_path, text):
@@ -246,7 +246,7 @@ def test_quoted_rows_are_marked_and_never_compete(root, runs, sbg, tmp_path, tex
         ("", "cannot be read as CSV"),
         ("method,R@50\na,5\n", "lacks the column model"),
         ("model,method,R@50\n", "no line below"),
-        ("model,method,MR@50\na,b,5\n", "'MR@50' is not known"),
+        ("model,method,M@50\na,b,5\n", "'M@50' is not known"),
         ("model,method,R@50,predcls R@50\na,b,5,6\n", "twice"),
         ("model,method,R@50\na,b,5,6\n", "cannot be read as CSV"),
         ("model,method,R@50\na,b,high\n", "give a percentage"),

@@ -22,6 +22,7 @@ from support.outputs import (
     write_cache,
     write_split,
 )
+from support.toy_outputs import folder_contents
 
 HEADER = make_header()
 CSV_FILES = ["confusions", "differences", "groups", "means", "metrics", "per_predicate", "summary"]
@@ -40,7 +41,7 @@ def told(results, words):
 def test_the_command_writes_the_same_bytes_twice(cache, sbg, tmp_path):
     for name in ("first", "second"):
         printed = sbg("eval", "--cache", cache.location, "--out", tmp_path / name)
-    files = sorted(path.name for path in (tmp_path / "first").iterdir() if path.name != ".sbg-lock")
+    files = sorted(path.name for path in (tmp_path / "first").glob("[!.]*"))
     assert files == sorted([*TABLES, "per_predicate.svg", "report.html", "run.json", "tradeoff.svg"])
     for name in set(files) - {
         "run.json",
@@ -105,10 +106,11 @@ def test_strength_adds_rows_under_their_own_names(cache):
     ],
 )
 def test_bad_requests_leave_earlier_results_alone(cache, tmp_path, corrections, options, message):
-    (tmp_path / "report.html").write_text("earlier")
+    evaluate(cache, out=tmp_path, report=False)
+    before = folder_contents(tmp_path)
     with pytest.raises(UserError, match=message):
         evaluate(cache, corrections, out=tmp_path, **options)
-    assert [path.read_text() for path in tmp_path.iterdir() if path.name != ".sbg-lock"] == ["earlier"]
+    assert folder_contents(tmp_path) == before
 
 
 def test_missing_features_and_missing_relations_are_refused(cache, tmp_path):
@@ -124,11 +126,12 @@ def test_missing_features_and_missing_relations_are_refused(cache, tmp_path):
 
 
 def test_an_earlier_report_does_not_outlive_its_tables(cache, tmp_path):
-    for name in ("report.html", "training.svg", "notes.txt"):
-        (tmp_path / name).write_text("earlier")
+    evaluate(cache, out=tmp_path)
+    for name in ("training.svg", "notes.txt"):
+        (tmp_path / name).write_text("mine")
     evaluate(cache, out=tmp_path, report=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
-        [*TABLES, "run.json", "notes.txt", ".sbg-lock"]
+        [*TABLES, "run.json", "notes.txt", "training.svg", ".sbg", ".sbg-lock"]
     )
 
 

@@ -105,7 +105,7 @@ def test_a_saved_fit_gives_the_same_row_without_a_fit(sbg, refused):
     assert "was fitted with seed=4" in refused(*load, "--seed", 5)
     assert "was fitted with rate=2.0" in refused(*load, "--set", "rate=3")
     assert "holds one fit" in refused(*METHOD, "--save-fit", "x", "--seed", 0, "--seed", 1)
-    assert "is not a saved fit" in refused(*METHOD, "--save-fit", "table.safetensors")
+    assert "give --save-fit another file" in refused(*METHOD, "--save-fit", "table.safetensors")
     assert fits() == 1
     Path("fit.safetensors").unlink()
     assert "fit.safetensors is gone" in sbg(*EVAL)

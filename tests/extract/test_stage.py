@@ -96,9 +96,10 @@ def test_dropped_pairs_are_bounded_for_each_predicate():
 
 
 @pytest.mark.parametrize(
-    ("fault", "expected"), [(None, "mixed"), ("moves", "float32"), ("overflows", "float32")]
+    ("fault", "expected"),
+    [(None, "mixed"), ("rounds", "mixed"), ("moves", "float32"), ("overflows", "float32")],
 )
-def test_mixed_precision_is_chosen_only_where_no_metric_moves(
+def test_mixed_precision_is_chosen_only_where_the_logits_hardly_move(
     extracted, model_and_scenes, monkeypatch, fault, expected
 ):
     model, scenes = model_and_scenes
@@ -107,7 +108,7 @@ def test_mixed_precision_is_chosen_only_where_no_metric_moves(
     def faulty(*arguments):
         logits, features = score_pairs(*arguments)
         if fault and torch.is_autocast_enabled("cpu"):
-            logits = -logits if fault == "moves" else logits * torch.inf
+            logits = logits + {"rounds": 0.01, "moves": 0.1, "overflows": torch.inf}[fault]
         return logits, features
 
     monkeypatch.setattr(SceneGraphModel, "score_pairs", faulty)

@@ -32,12 +32,19 @@ def card(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "driver", "capability", "build", "fix"),
     [
-        ("GTX 1080 Ti", "580.65.06", "6.1", "13.0", "--index-url https://download.pytorch.org/whl/cu126`"),
+        (
+            "GTX 1080 Ti",
+            "580.65.06",
+            "6.1",
+            "13.2",
+            "torch==2.14.1 torchvision==0.29.1 --index-url https://download.pytorch.org/whl/cu126`",
+        ),
         ("RTX 3090", "535.104.05", "8.6", "13.0", "whl/cu126`"),
         ("RTX 4090", "581.15", "8.9", None, "whl/cu130`"),
         ("RTX 5090", "570.86", "12.0", "13.0", "update the NVIDIA driver from version 570 to 580"),
         ("V100", "470.57.02", None, "13.0", "update the NVIDIA driver from version 470"),
         ("A100", "580.65.06", "8.0", "13.0", "should work with this GPU"),
+        ("A100", "580.65.06", "8.0", "13.2", "should work with this GPU"),
     ],
 )
 def test_an_unusable_gpu_is_named_with_its_fix(card, monkeypatch, name, driver, capability, build, fix):
@@ -84,6 +91,24 @@ def test_an_error_on_one_rank_waits_for_no_other(gpu, monkeypatch):
     with join_world():
         assert dist.init_process_group.call_args.args == ("nccl",)
     dist.destroy_process_group.assert_called_once()
+
+
+def test_windows_has_no_nccl(gpu, monkeypatch):
+    monkeypatch.setattr(devices, "dist", dist := mock.Mock())
+    monkeypatch.setattr(devices, "sys", mock.Mock(platform="win32"))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with join_world():
+        assert dist.init_process_group.call_args.args == ("gloo",)
+
+
+@pytest.mark.parametrize("cause", ["out of memory", "CUDA-capable device(s) is/are busy or unavailable"])
+def test_a_gpu_that_another_program_holds_gets_one_line(gpu, in_toy_folder, refused, cause):
+    with mock.patch.object(
+        torch.cuda, "mem_get_info", side_effect=torch.AcceleratorError(f"CUDA error: {cause}")
+    ):
+        assert "another program uses it" in refused("train-bgan")
+    with pytest.raises(torch.AcceleratorError), devices.explain_out_of_memory("wait"):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
 
 
 def test_more_ranks_than_gpus_are_refused(gpu, monkeypatch):

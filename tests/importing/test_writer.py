@@ -114,7 +114,7 @@ def test_a_bad_image_is_named_and_the_split_is_not_committed(tmp_path, rng, chan
     writer.add(**toy_image(rng, "good"))
     with pytest.raises(CacheError, match=f"image bad: .*{cause}"), writer:
         writer.add(**toy_image(rng, "bad") | change)
-    assert Cache(tmp_path / "c").splits() == []
+    assert Cache.find(tmp_path / "c") is None
 
 
 @pytest.mark.usefixtures("small_parts")

@@ -79,14 +79,16 @@ def test_configs_live_side_by_side(project, sbg):
     assert len({path for s in both for path in (s.cache, s.results, s.model.weights, s.data.splits)}) == 8
 
 
-@pytest.mark.parametrize("name", ["sbg.toml", "sbg-splits.json"])
-def test_nothing_is_replaced_unasked(project, sbg, refused, name):
-    (project / name).write_text("mine")
+def test_nothing_of_the_user_is_replaced(project, sbg, refused):
+    (project / "sbg.toml").write_text("# mine\n")
+    (project / "sbg-splits.json").write_text("mine")
     before = files(project)
     assert "--force" in refused("init", "my data")
     assert files(project) == before
     sbg("init", "my data", "--force")
-    assert (project / name).read_text() != "mine"
+    assert (project / "sbg.toml").read_text().startswith("# mine\n")
+    assert (project / "sbg-splits.json").read_text() == "mine"
+    assert load_settings().data.splits == project / "sbg-splits-2.json"
 
 
 @pytest.mark.parametrize(

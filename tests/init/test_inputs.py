@@ -10,7 +10,17 @@ from PIL import ExifTags, Image
 
 from sbg import load_settings
 from sbg.datasets import load_dataset, read_image
-from tests.datasets.writers import HEIGHT, WIDTH, WRITERS, all_scenes, coco_contents, some_graphs, write_json
+from tests.datasets.writers import (
+    HEIGHT,
+    WIDTH,
+    WRITERS,
+    all_scenes,
+    coco_contents,
+    distinct_graphs,
+    some_graphs,
+    write_coco,
+    write_json,
+)
 from tests.project.album import Album, saved_split
 
 NO_PIXELS = ("--detector", "none")
@@ -172,5 +182,21 @@ def test_a_split_that_was_given_or_edited_by_hand_is_kept(sbg):
     Path("mine.json").write_text(json.dumps(chosen))
     sbg("init", "data", *NO_PIXELS, "--splits", "mine.json")
     album.add(5)
-    sbg("init", "data", *NO_PIXELS, "--force")
-    assert {split: own[: len(chosen[split])] for split, own in saved_split().items()} == chosen
+    assert "5  images were left out, because they belong to no split" in sbg("init", "data", "--force")
+    assert load_settings().data.splits == Path("mine.json").absolute()
+    Path("sbg.toml").unlink()
+    Path("mine.json").rename("sbg-splits.json")
+    sbg("init", "data", *NO_PIXELS)
+    splits = json.loads(load_settings().data.splits.read_bytes())
+    assert sum(map(len, splits.values())) == 15
+    assert {split: own[: len(chosen[split])] for split, own in splits.items()} == chosen
+
+
+def test_a_second_init_moves_no_image_to_the_data_sets_own_split(sbg, refused):
+    write_coco(Path("data"), graphs := distinct_graphs(20))
+    names = [f"{graph.split}/{graph.name}.jpg" for graph in graphs]
+    Path("mine.json").write_text(json.dumps({"train": names[:15], "test": names[15:]}))
+    sbg("init", "data", *NO_PIXELS, "--splits", "mine.json")
+    assert "would move it to" in refused("init", "data", "--force")
+    sbg("init", "data", "--force", "--splits", "mine.json")
+    assert saved_split()["test"] == names[15:]

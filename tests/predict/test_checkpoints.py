@@ -2,14 +2,19 @@
 
 import json
 import shutil
+import sys
 from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from sbg import UserError
+from sbg.predict import load_predictor
+from support.settings import edit_settings
 from tests.datasets.writers import coco_contents, some_graphs, write_images, write_json
 from tests.models.checkpoint.plain_network import run_network
 from tests.models.checkpoint.random_checkpoints import HEAD, config_entries, random_state, write_run
@@ -156,3 +161,58 @@ def test_a_checkpoints_project_predicts_with_names_and_without_its_data(tmp_path
     graph, alone = (json.loads((tmp_path / out / "a.json").read_bytes()) for out in ("project", "alone"))
     assert (graph["method"], graph["objects"][0]["label"]) == ("sbg-balanced", "shirt")
     assert alone == graph
+
+
+@pytest.mark.parametrize("folder", ["/home/someone/run/", "C:\\runs\\motif\\"])
+def test_the_folder_of_a_run_stands_for_its_last_checkpoint(tmp_path, sbg, refused, folder):
+    write_json(tmp_path / "data/all.json", coco_contents(some_graphs(6)))
+    write_images(tmp_path / "data", some_graphs(6))
+    write_run(tmp_path / "run", task="predcls", classes=5, predicates=4).rename("run/model_0028000.pth")
+    assert "has no model_final.pth, and no file last_checkpoint" in refused(
+        "init", "data", "--checkpoint", "run"
+    )
+    Path("run/last_checkpoint").write_text(f"{folder}model_0028000.pth\n")
+    Path("run/model_0030000.pth").write_text("cut short")
+    assert "the run's folder" in refused("init", "data", "--checkpoint", "run/model_final.pth")
+    sbg("predict", "a.png", "--boxes", "boxes.json", "--checkpoint", "run")
+    sbg("init", "data", "--checkpoint", "run")
+    before = Path("sbg.toml").read_text()
+    assert 'checkpoint = "run/model_0028000.pth"' in before
+    sbg("init", "data", "--force")
+    assert Path("sbg.toml").read_text() == before
+
+
+def test_the_names_of_a_data_set_are_read_without_its_images(tmp_path, sbg, monkeypatch):
+    write_json(tmp_path / "data/all.json", coco_contents(some_graphs(6)))
+    write_images(tmp_path / "data", some_graphs(6))
+    sbg("init", "data", "--checkpoint", write_run(tmp_path / "run", task="predcls", classes=5, predicates=4))
+    edit_settings({"model.dictionary": None})
+    monkeypatch.setattr("sbg.datasets.load.ImageFiles", None)
+    assert load_predictor("sbg.toml").model.classes[3] == "shirt"
+
+
+def test_the_task_sgdet_ignores_given_boxes_in_python_too(tmp_path):
+    checkpoint = write_run(tmp_path, task="sgdet")
+    asked, by_config = (load_predictor(checkpoint=checkpoint, task=task) for task in ("sgdet", None))
+    assert asked.graph(IMAGE, **GIVEN).as_json() == by_config.graph(IMAGE).as_json()
+    assert [entry["box"] for entry in by_config.graph(IMAGE, **GIVEN).as_json()["objects"]] == GIVEN["boxes"]
+    with pytest.raises(UserError, match="box_format is 'corners'"):
+        by_config.graph(IMAGE, GIVEN["boxes"], box_format="corners")
+
+
+def test_the_weights_of_yolo_are_sent_to_boxes_or_the_writer(tmp_path, refused, monkeypatch):
+    model = type("DetectionModel", (), {"__module__": "ultralytics.nn.tasks"})
+    with monkeypatch.context() as patch:
+        for name in ("ultralytics", "ultralytics.nn", "ultralytics.nn.tasks"):
+            patch.setitem(sys.modules, name, SimpleNamespace(DetectionModel=model))
+        torch.save({"model": model()}, "best.pt")
+    write_json(tmp_path / "all.json", coco_contents(some_graphs(6)))
+    for command in (("predict", "a.png"), ("init", "all.json")):
+        for option in (
+            "--checkpoint best.pt",
+            "--detector best.pt",
+            "--detector ./best.pt",
+            "--detector yolo11n.pt",
+        ):
+            line = refused(*command, *option.split())
+            assert all(words in line for words in ("Ultralytics' YOLO", "--boxes", "CacheWriter")), line

@@ -48,6 +48,7 @@ def test_the_graph_before_and_after(sbg):
             "relations"
         ]
     assert sorted(path.name for path in Path("out").iterdir()) == [
+        ".sbg",
         ".sbg-done",
         "new.graph.png",
         "new.json",

@@ -77,6 +77,7 @@ def test_a_photograph_needs_no_project(sbg):
     assert graph["unmatched"] == ["toaster"]
     assert 0 < graph["strength"] < 1
     assert sorted(path.as_posix() for path in Path().rglob("*.*")) == [
+        "graphs/.sbg",
         "graphs/.sbg-done",
         "graphs/photo.graph.png",
         "graphs/photo.json",

@@ -43,7 +43,7 @@ def test_from_settings_to_the_table_and_then_nothing(tmp_path, monkeypatch, sbg)
     assert write_times() == before
 
     sbg("init", "data", "--backbone", "tiny", "--task", "sgdet", "--force")
-    edit_settings(QUICK)
+    edit_settings({"detector.weights": None})
     before = write_times()
     assert "up to date" in sbg("run")
     assert rewritten(before) == {"sbg.toml"}
@@ -62,7 +62,7 @@ def test_only_what_is_missing_is_made(album, sbg, missing, made):
     shutil.rmtree(missing) if Path(missing).is_dir() else Path(missing).unlink()
     before = write_times()
     sbg("run")
-    assert made <= rewritten(before) <= made | {"results"}
+    assert made <= rewritten(before) <= made | {"results", ".sbg"}
 
 
 def test_force_says_what_changed_and_replaces_only_that(album, sbg, refused):
@@ -102,7 +102,7 @@ def test_an_imported_cache_is_never_replaced(album, sbg, refused):
     write_toy_cache("cache.zarr", [("train", 9), ("test", 4)])
     for command in ("run", "extract"):
         assert "was imported" in refused(command, "--force")
-    Path("sbg.toml").write_text("")
+    Path("sbg.toml").write_text('results = "imported"')
     assert "sbg-balanced" in sbg("run")
     assert Cache("cache.zarr").manifest("train").images == 9
 

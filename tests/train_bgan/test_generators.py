@@ -265,13 +265,14 @@ def test_a_cache_without_a_train_split_says_what_to_run(tmp_path, refused):
     assert "sbg extract --split train" in refused("train-bgan", "--cache", location)
 
 
-@pytest.mark.parametrize("has_background", [False, True])
-def test_any_long_tailed_classifier_is_corrected(has_background):
+@pytest.mark.parametrize(("has_background", "scale"), [(False, 1), (True, 1), (False, 1e6)])
+def test_any_long_tailed_classifier_is_corrected(has_background, scale):
     rng = np.random.default_rng(0)
     frequencies = np.array([0.6, 0.3, 0.07, 0.03])
     labels = rng.choice(4, 2500, p=frequencies)
     features = rng.normal(size=(2500, 8)) + 3 * np.eye(8)[labels]
     logits = np.log(frequencies) + 0.3 * features[:, :4]
+    features *= scale
     correction = train_classifier_correction(
         logits[:2000], features[:2000], labels[:2000], has_background=has_background, recipe=SMALL
     )
@@ -280,3 +281,16 @@ def test_any_long_tailed_classifier_is_corrected(has_background):
     assert scores.shape[1] == 4 - has_background
     assert (logits[is_rarest].argmax(axis=1) == 3).mean() < 0.1
     assert (scores.argmax(dim=1) + has_background == 3).float().mean() > 0.7
+
+
+@BOTH
+def test_features_beyond_float16_give_finite_scores(toy_cache, recipe):
+    generator, image = train_generator(toy_cache, recipe, 0), toy_image(np.random.default_rng(0), 0)
+    layout = {
+        "pairs": image["pairs"],
+        "boxes": image["gt_boxes"],
+        "labels": image["gt_labels"],
+        "size": image["size"],
+    }
+    features = torch.tensor(image["union_features"]) * 1e6
+    assert generator(torch.tensor(image["logits"]), features, **layout).isfinite().all()

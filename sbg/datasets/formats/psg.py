@@ -58,6 +58,13 @@ def read(source: Source) -> Annotations:
         )
         splits.setdefault("test" if image.image_id in file.test_image_ids else "train", []).append(scene)
     builder.checked([scene for scenes in splits.values() for scene in scenes])
-    annotations = Annotations(classes, predicates, splits, is_public=True)
+    notes: tuple[str, ...] = ()
+    if missing := file.test_image_ids - {image.image_id for image in file.data}:
+        notes = (
+            f"The test set is shortened: {len(missing):,} of the {len(file.test_image_ids):,} images in "
+            f"`test_image_ids` are missing from {path.name}. "
+            "Compare its figures only with figures for the same images.",
+        )
+    annotations = Annotations(classes, predicates, splits, is_public=True, test_notes=notes)
     annotations.merge_repeats("test")
     return annotations

@@ -56,11 +56,9 @@ def read_vg1800(source: Source) -> Annotations:
 
 
 def is_vg1800(path: Path) -> bool:
-    """Recognise VG-1800 by its number of predicates or its usual file name, since its layout is VG150's."""
+    """Recognise VG-1800 by its number of predicates, since its layout is VG150's."""
     with suppress(OSError, UserError), h5py.File(path, "r") as file:
-        return (
-            path.name.lower() == "vg.h5" or _table(file, "predicates", 1).max(initial=0) == _VG1800_PREDICATES
-        )
+        return bool(_table(file, "predicates", 1).max(initial=0) == _VG1800_PREDICATES)
     return False
 
 
@@ -123,7 +121,7 @@ def _read(source: Source, path: Path, is_public: bool) -> Annotations:
     arrays = _read_arrays(source.note(path))
     in_use = np.unique(arrays.predicates).astype(str).tolist()
     classes, predicates = read_vocabularies(source.note(dictionary), in_use)
-    images = _read_images(source, path, len(arrays.flags))
+    images, has_corrupt_images = _read_images(source, path, len(arrays.flags))
     is_whole = len(images) == vg_images.INTACT_IMAGES
     is_public |= is_whole
     places = [image.locate(source) for image in images]
@@ -141,9 +139,10 @@ def _read(source: Source, path: Path, is_public: bool) -> Annotations:
     relations = np.column_stack(
         [arrays.pair_indices, _indices(path, "predicates", arrays.predicates, predicates, dictionary)]
     )
-    builder = SceneBuilder(source, path, classes.names, predicates.names, "cxcywh")
+    builder = SceneBuilder(
+        source, path, classes.names, predicates.names, "cxcywh", box_scale=arrays.box_scale
+    )
     boxes = _truncated(arrays.boxes) if source.data.box_format in (None, "cxcywh") else arrays.boxes
-    is_scaled = not (source.data.box_format or "").startswith("normalized")
     splits: dict[str, list[Scene]] = {}
     withheld: list[Scene] = []
     rows = zip(arrays.flags.tolist(), arrays.box_spans.tolist(), arrays.relation_spans.tolist(), strict=True)
@@ -153,7 +152,7 @@ def _read(source: Source, path: Path, is_public: bool) -> Annotations:
             image.image_id,
             name,
             size,
-            boxes[box_rows] * (max(size) / arrays.box_scale if is_scaled else 1),
+            boxes[box_rows],
             labels[box_rows],
             relations[_rows(relation_span)] - (box_rows.start, box_rows.start, 0),
             file,
@@ -162,15 +161,16 @@ def _read(source: Source, path: Path, is_public: bool) -> Annotations:
     builder.checked([scene for scenes in splits.values() for scene in scenes])
     if is_whole and "train" in splits and "val" not in splits:
         splits = vg_images.with_usual_validation(splits)
-    return Annotations(classes.names, predicates.names, splits, repairs, withheld, is_public)
+    corrupt_ids = vg_images.CORRUPT_IDS if has_corrupt_images or is_public else frozenset()
+    return Annotations(classes.names, predicates.names, splits, repairs, withheld, is_public, corrupt_ids)
 
 
 def _rows(span: list[int]) -> slice:
     return slice(span[0], span[1] + 1) if span[0] >= 0 else slice(0, 0)
 
 
-def _read_images(source: Source, h5_path: Path, rows: int) -> list[vg_images.ListedImage]:
-    """Return one image record for each row of the h5 file, which holds no image ids itself."""
+def _read_images(source: Source, h5_path: Path, rows: int) -> tuple[list[vg_images.ListedImage], bool]:
+    """Return the image of each row of the h5 file, and whether corrupt images were left out of the list."""
     path = vg_images.image_list(source)
     images = source.read_json(path, list[vg_images.ListedImage])
     intact = (
@@ -183,7 +183,7 @@ def _read_images(source: Source, h5_path: Path, rows: int) -> list[vg_images.Lis
             f"{path}: the file lists {len(images):,} images, but {h5_path.name} has {rows:,} images; "
             f"use the list of images from which {h5_path.name} was made"
         )
-    return intact
+    return intact, len(intact) < len(images)
 
 
 def _read_arrays(path: Path) -> _Arrays:

@@ -76,10 +76,11 @@ class _Relationship:
 
 @dataclass(slots=True)
 class _Relationships:
-    """A record of relationships.json."""
+    """A record of relationships.json. Some files also list the objects here."""
 
     image_id: vg_images.ImageId
     relationships: list[_Relationship]
+    objects: list[_Object] = field(default_factory=list)
 
 
 _Record = TypeVar("_Record", bound=_Objects | _Relationships)
@@ -143,7 +144,8 @@ def read(source: Source) -> Annotations:
     ]
     builder.checked(scenes)
     splits = _as_vg150(scenes) if is_whole else {"train": scenes}
-    return Annotations(classes, predicates, splits, repairs, is_public=True)
+    corrupt_ids = vg_images.CORRUPT_IDS if is_whole else frozenset()
+    return Annotations(classes, predicates, splits, repairs, is_public=True, corrupt_ids=corrupt_ids)
 
 
 def _as_vg150(scenes: list[Scene]) -> Splits:
@@ -196,7 +198,7 @@ def _read_graphs(source: Source, path: Path, repairs: Counter[str]) -> dict[str,
             graphs[image.image_id] = extended(_EMPTY, image.objects, [])
     for record in _unique_records(source, path, _Relationships):
         relationships = record.relationships
-        objects = [entry for link in relationships for entry in (link.subject, link.object)]
+        objects = record.objects + [entry for link in relationships for entry in (link.subject, link.object)]
         links = [
             _Link(link.predicate, link.subject.object_id, link.object.object_id) for link in relationships
         ]

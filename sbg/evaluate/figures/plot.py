@@ -19,7 +19,7 @@ from sbg.evaluate.results import Results
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, rows_called, table_rows
 from sbg.evaluate.text import all_listed, listed
-from sbg.files import replacing
+from sbg.files import replacing, require_replaceable
 
 COLUMN_WIDTH = 237.0
 """The width of one column of a two-column paper, in points."""
@@ -53,6 +53,7 @@ class Plot:
                 f"{self.out}: sbg writes figures as PDF, SVG or PNG; "
                 "give a name that ends in .pdf, .svg or .png"
             )
+        require_replaceable([self.out], "choose another file with --out")
 
     def tradeoff(self) -> list[str]:
         """Draw R against mR. By default, rows at other strengths are left out, as they lie on the curves."""

@@ -20,7 +20,7 @@ from sbg.evaluate.grid import Grids
 from sbg.evaluate.report.examples import find_changes
 from sbg.evaluate.results import Results
 from sbg.evaluate.tables.rows import table_rows
-from sbg.evaluate.text import one_line, write_text
+from sbg.evaluate.text import one_line
 from sbg.evaluate.values import TASK_TITLES
 from sbg.evaluate.verdict import verdict
 
@@ -84,7 +84,7 @@ def write_report(
         changes=changes,
         thumbnails=thumbnails,
     )
-    write_text(page, out / "report.html")
+    (out / "report.html").write_bytes(page.encode())
 
 
 def _draw_figures(results: Results) -> dict[str, bytes]:

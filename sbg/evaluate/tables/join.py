@@ -1,7 +1,6 @@
 """Joining the results of several caches into one table, with rows for methods and columns for tasks."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,21 +9,32 @@ from pathlib import Path
 
 import pandas as pd
 
+from sbg.cache_schema.lineage import relative_path
 from sbg.errors import UserError
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.results import Results, compared_keys, difference_table
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.latex import ARTICLE_WIDTH, typeset
-from sbg.evaluate.tables.published import read_published
+from sbg.evaluate.tables.published import QUOTED, read_published
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, pairing, table_rows
 from sbg.evaluate.tables.selection import Selection
-from sbg.evaluate.text import all_listed, markdown, with_notes, write_csv, write_text
-from sbg.evaluate.values import APPROXIMATE, SIGNIFICANT, Column, as_text, cells_of, spread, value_frame
-from sbg.files import replacing_together
+from sbg.evaluate.tables.zero_shot import with_zero_shot_list
+from sbg.evaluate.text import all_listed, markdown, with_notes, write_csv
+from sbg.evaluate.values import (
+    APPROXIMATE,
+    OTHER_TRIPLETS,
+    SIGNIFICANT,
+    Column,
+    as_text,
+    cells_of,
+    spread,
+    value_frame,
+)
+from sbg.files import replacing_together, require_replaceable
+from sbg.legacy.files import is_unrecorded_json, take_over
 from sbg.metrics.intervals import Resampling
-from sbg.metrics.scores import Key
+from sbg.metrics.scores import METRICS, Key, metric_named
 
-_QUOTED = "†"
 _DIFFERENCE = ["difference", "difference_low", "difference_high"]
 _SOURCES_FILE = "table_sources.json"
 _FILES = ("table.csv", "table.md", "table.tex", "table_differences.csv", _SOURCES_FILE)
@@ -64,17 +74,24 @@ class Joined:
 
         Args:
             out: the folder to write to. The files of an earlier table there are replaced.
+
+        Raises:
+            UserError: if one of these files is not sbg's, or was changed after sbg wrote it.
         """
-        sources = {
-            "results": [Path(os.path.relpath(folder, out)).as_posix() for folder in self.folders],
-            "notes": self.notes,
-        }
+        require_replaceable_table(out)
+        sources = {"results": [relative_path(folder, out) for folder in self.folders], "notes": self.notes}
         with replacing_together(out, _FILES) as scratch:
             write_csv(with_notes(self.frame, self.warnings, self.caveats), scratch / "table.csv")
-            write_text(self.markdown, scratch / "table.md")
-            write_text(self.latex, scratch / "table.tex")
+            (scratch / "table.md").write_bytes(self.markdown.encode())
+            (scratch / "table.tex").write_bytes(self.latex.encode())
             write_csv(self.differences, scratch / "table_differences.csv")
-            write_text(json.dumps(sources, indent=1) + "\n", scratch / _SOURCES_FILE)
+            (scratch / _SOURCES_FILE).write_bytes(f"{json.dumps(sources, indent=1)}\n".encode())
+
+
+def require_replaceable_table(out: Path) -> None:
+    if is_unrecorded_json(out / _SOURCES_FILE, "results", "notes"):
+        take_over(out, _FILES)
+    require_replaceable((out / name for name in _FILES), "choose another folder with --out")
 
 
 def tables_made_from(folder: Path) -> tuple[str, ...]:
@@ -86,7 +103,7 @@ def tables_made_from(folder: Path) -> tuple[str, ...]:
         return ()
     try:
         return _FILES if "." in json.loads((folder / _SOURCES_FILE).read_bytes())["results"] else ()
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return _FILES
 
 
@@ -118,6 +135,8 @@ def join_results(
             folder: results.with_groups(read_groups(path, results.predicates))
             for folder, results in loaded.items()
         }
+    if path := selection.zero_shot:
+        loaded = {folder: with_zero_shot_list(results, path) for folder, results in loaded.items()}
     all_keys = selection.keys(loaded.values())
     folder_keys = {folder: selection.keys_of(results, all_keys) for folder, results in loaded.items()}
     rows = table_rows(loaded, folder_keys, selection.rename)
@@ -137,15 +156,16 @@ def join_results(
     baselines = baselines_of(rows, selection.baseline) if selection.baseline else {}
     resamplings = _resamplings(keys, baselines)
     values = _values(keys, baselines, resamplings, selection)
+    unused: list[str] = []
     if selection.published:
-        quoted, note = _quoted_values(columns, list(keys), selection.published)
+        quoted, on_marks, unused = _quoted_values(columns, list(keys), selection)
         values = pd.concat([values, quoted], ignore_index=True)
-        caveats.append(note)
+        caveats += on_marks
     # The test set is named only if the table has several. The rows of a model stand together.
     title = ["model", "test_set"] if values["test_set"].nunique() > 1 else ["model"]
     values = values.iloc[values.groupby(title, sort=False).ngroup().argsort(kind="stable")]
     rivals = {"column": [*title[1:], "definition"], "model": [*title, "definition"]}.get(selection.bold)
-    shown = values.assign(method=values["method"] + values["quoted"].map({True: _QUOTED, False: ""}))
+    shown = values.assign(method=values["method"] + values["quoted"].map({True: QUOTED, False: ""}))
     cells = cells_of(shown, [*title, "method"], columns, selection.decimals, rivals)
     cells.index.names = [*("Model", "Test set")[: len(title)], "Method"]
     if values["approximate"].any():
@@ -155,7 +175,7 @@ def join_results(
         )
     below = [*warnings, *caveats, *_legend(selection, baselines.values())]
 
-    (as_latex, fits_page), notes = typeset(cells, below, width), [*below, *omissions_of(loaded)]
+    (as_latex, fits_page), notes = typeset(cells, below, width), [*below, *omissions_of(loaded), *unused]
     if lacking := [str(folder) for folder in loaded if not folder_keys[folder]]:
         notes.append(
             f"These folders are left out, because they have none of the chosen metrics: {', '.join(lacking)}."
@@ -271,12 +291,15 @@ def _differences(
 
 
 def _quoted_values(
-    columns: Sequence[Column], rows: Sequence[Row], path: Path | str
-) -> tuple[pd.DataFrame, str]:
-    """Return the lines of a file's quoted rows, and the note on their mark."""
+    columns: Sequence[Column], rows: Sequence[Row], selection: Selection
+) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """Return the lines of the quoted rows, the notes on their marks, and a note on the values left out."""
+    path, tasks = str(selection.published), {column.task for column in columns}
+    metrics = dict.fromkeys([*METRICS, *(name for row in rows for name in row.results.metric_names)])
+    quoted_rows = read_published(path, tasks, metrics)
     test_sets = {row.test_set.name: row.test_set for row in rows}
     lines, sources, seen = [], defaultdict(list), set()
-    for quoted in read_published(path, {column.task for column in columns}):
+    for quoted in quoted_rows:
         address = f"{quoted.model}/{quoted.method}"
         name = quoted.test_set or (next(iter(test_sets)) if len(test_sets) == 1 else "")
         if name not in test_sets:
@@ -294,7 +317,11 @@ def _quoted_values(
         seen.add((name, address))
         names = {"model": quoted.model, "test_set": str(test_sets[name]), "method": quoted.method}
         lines += [
-            names | column._asdict() | {"value": quoted.values[column]}
+            names
+            | column._asdict()
+            | {"value": float(quoted.values[column])}
+            | {"approximate": column in quoted.approximate}
+            | {"has_other_triplets": _is_zero_shot(column.metric) and not selection.zero_shot}
             for column in columns
             if column in quoted.values
         ]
@@ -302,10 +329,24 @@ def _quoted_values(
     cited = "".join(
         f" {', '.join(names)}: {source.rstrip('.')}." for source, names in sources.items() if source
     )
-    return pd.DataFrame(lines).assign(quoted=True, approximate=False), (
-        f"{_QUOTED} These values are quoted, and were not computed here. "
+    frame = pd.DataFrame(lines).assign(quoted=True)
+    notes = [
+        f"{QUOTED} These values are quoted, and were not computed here. "
         f"Their protocol may differ, so they are ignored when the best values are set in bold.{cited}"
-    )
+    ]
+    if frame["has_other_triplets"].any():
+        notes.append(
+            f"{OTHER_TRIPLETS} This quoted zero-shot value cannot be compared with those that were computed "
+            "here, which count the triplets that the train split lacks. Most papers count "
+            "Scene-Graph-Benchmark's list of triplets, which includes some triplets of the train split."
+        )
+    unused = ["{} {}@{}".format(*each) for row in quoted_rows for each in row.values if each not in columns]
+    line = f"The table has no column for these values of {path}: {all_listed(unused)}."
+    return frame, notes, [line] if unused else []
+
+
+def _is_zero_shot(metric: str) -> bool:
+    return any(name.startswith("zero_shot") for name in metric_named(metric).averages)
 
 
 def _legend(selection: Selection, baselines: Iterable[Row]) -> list[str]:

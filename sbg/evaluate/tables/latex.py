@@ -139,7 +139,7 @@ def _line(cells: Sequence[str]) -> str:
 def _cell(cell: Cell | None) -> str:
     if cell is None:
         return "--"
-    number = cell.number.replace("~", r"$\sim$")
+    number = r"$\sim$".join(map(latex, cell.number.split("~")))
     number = rf"\textbf{{{number}}}" if cell.is_best else number
     details = [latex(detail).replace(" ", r"\,").replace("-", "$-$") for detail in cell.details]
     lines = r"\\".join([number, *(rf"{{\fontsize{{7}}{{8}}\selectfont {detail}}}" for detail in details)])

@@ -33,6 +33,8 @@ class Selection:
             seeds of one model.
         baseline: the name of a row. Each value of another row is shown with its difference from this row.
         published: a CSV file with rows that are quoted from papers.
+        zero_shot: a file with the triplets that zR, ng-zR and zmR count, such as Scene-Graph-Benchmark's
+            zeroshot_triplet.pytorch. By default, they count the triplets that the train split lacks.
     """
 
     rows: Sequence[str] = ()
@@ -46,6 +48,7 @@ class Selection:
     rename: Sequence[str] | Mapping[str, str] = ()
     baseline: str | None = None
     published: Path | str | None = None
+    zero_shot: Path | str | None = None
 
     def keys(self, all_results: Iterable[Results]) -> list[Key]:
         """Return the metrics that the table shows.

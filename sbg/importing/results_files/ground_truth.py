@@ -8,7 +8,7 @@ import numpy as np
 
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.datasets import Dataset, Scene
-from sbg.datasets.dictionary import read_names_with_id_0
+from sbg.datasets.dictionary import read_ids
 from sbg.datasets.splits import index_by_path
 from sbg.errors import CacheError
 from sbg.importing.numbering import Vocabulary, renumbered, renumbering
@@ -30,7 +30,11 @@ def names_as_sgg_benchmark_reads(
         The names, with each name of id 0 moved to the end, where the model does not use it. The second value
             holds the moved names, by their kind.
     """
-    id_0_names = {kind: name for kind, name in read_names_with_id_0(dictionary).items() if kind in kinds}
+    id_0_names = {
+        kind: ids[0]
+        for kind, ids in zip(("class", "predicate"), read_ids(dictionary), strict=True)
+        if kind in kinds and 0 in ids
+    }
     moved = (
         (*(name for name in listed if name != id_0_names[kind]), id_0_names[kind])
         if kind in id_0_names

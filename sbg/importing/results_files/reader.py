@@ -11,6 +11,7 @@ from sbg.cache_schema.header import Task
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.datasets import Dataset, read_dictionary
 from sbg.errors import CacheError
+from sbg.importing.id_gaps import in_model_order
 from sbg.importing.numbering import Vocabulary, numbered
 from sbg.importing.outputs import Outputs, check_vocabulary_size
 from sbg.importing.results_files.ground_truth import ground_truth_from, names_as_sgg_benchmark_reads
@@ -34,6 +35,8 @@ def read_results(
     results = read_results_file(path, declared)
     class_names = apply_visual_info(path.with_name(VISUAL_INFO), results)
     given, id_0_names = _given_names(results, dictionary)
+    if given and dictionary:
+        given = _with_gaps(given, dictionary, results, dataset)
     if exported := results.export_metadata:
         options = exported.model_dump(exclude={"classes", "predicates"}) | options
         given = given or Vocabulary(exported.classes, exported.predicates)
@@ -59,6 +62,8 @@ def read_results(
     predicates += bool(given and "predicate" in id_0_names and predicates == len(given.predicates) - 2)
     names = _vocabulary(images, class_names, predicates, given, str(dictionary or path))
     notes += [*reading.notes, *_evaluator_notes(images, task), *_id_0_notes(images, names, id_0_names)]
+    if dataset and split == "test" and not results.ground_truth:
+        notes += dataset.test_notes
     if results.is_sgg_benchmark and not results.ground_truth:
         notes += _shared_pair_notes(images)
 
@@ -86,6 +91,15 @@ def _given_names(results: ResultsFile, dictionary: Path | None) -> tuple[Vocabul
         return names, {}
     kinds = [kind for kind in ("class", "predicate") if getattr(results.conventions, f"first_{kind}") == 1]
     return names_as_sgg_benchmark_reads(dictionary, names, kinds)
+
+
+def _with_gaps(
+    names: Vocabulary, dictionary: Path, results: ResultsFile, dataset: Dataset | None
+) -> Vocabulary:
+    labels = np.concatenate([each.labels for each in (*results.predictions, *(results.ground_truth or ()))])
+    predicates = _count_columns(results.predictions) - (results.conventions.background != "none")
+    firsts = results.conventions.first_class, results.conventions.first_predicate
+    return in_model_order(dictionary, names, set(labels.tolist()) - {0}, predicates, firsts, dataset)
 
 
 def _with_ids(predictions: Sequence[Prediction], truth: Sequence[AnnotatedImage]) -> list[Image]:

@@ -72,7 +72,7 @@ def _check_names(path: Path, detector_classes: Sequence[str], data_classes: Sequ
             raise UserError(
                 f"{path}: the detector's class {index} is {detector_class!r} "
                 f"where the data set has {data_class!r}; "
-                "train a detector for the data set's classes with `sbg train-detector --force`"
+                "train a detector for the data set's classes with `sbg train-detector --out NEW_FILE`"
             )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbg.errors import UserError
+from sbg.errors import NO_YOLO, UserError
 
 # A pickle of NumPy arrays calls only these names. NumPy 2 renamed `numpy.core` and still reads the old name.
 _ARRAY_GLOBALS = re.compile(
@@ -72,13 +72,20 @@ def read_foreign_weights(path: Path) -> ForeignWeights:
     The state dict may be at the top level, or under the key `model` or `blobs`.
     """
     if not path.is_file():
-        raise UserError(f"{path}: no such file; check the path of the checkpoint")
+        hint = (
+            "give `sbg init --checkpoint` the run's folder"
+            if path.parent.joinpath("last_checkpoint").is_file()
+            else "check the path of the checkpoint"
+        )
+        raise UserError(f"{path}: no such file; {hint}")
     try:
         content = _unpickle(path)
     except PermissionError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         if code_name := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            if code_name[1].startswith(("ultralytics.", "models.yolo.")):
+                raise UserError(f"{path}: {NO_YOLO}") from None
             raise UserError(
                 f"{path}: loading this file would run code ({code_name[1]}), so sbg refuses it; "
                 "if you trust the file, save only its state dict to a new file and use the new file"

@@ -50,7 +50,7 @@ class OutputStore:
         with suppress(OSError, UserError):
             self._bytes_left -= sum(output.nbytes for output in outputs)
             if self._bytes_left >= 0:
-                with replacing(path) as scratch:
+                with replacing(path, lambda _: True) as scratch:  # Only a damaged file has this name.
                     np.savez(scratch, *(output.numpy() for output in outputs))
         return outputs
 

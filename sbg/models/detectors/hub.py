@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from sbg.errors import UserError
+from sbg.errors import UserError, refuse_detector_file
 from sbg.models.boxes import box_iou, clip_boxes
 from sbg.models.detectors.base import rows_by_shape
 from sbg.models.detectors.class_matching import ClassMatch
@@ -224,10 +224,11 @@ def load_hub_detector(name: str | Path, prompts: Sequence[str] = ()) -> HubDetec
             wrote.
         prompts: Class names without the background. They become an open-vocabulary detector's `labels`.
     """
+    refuse_detector_file(name)
     is_folder = Path(name).is_dir()
     if is_folder and not Path(name, "config.json").is_file():
         raise UserError(f"{name}: this folder has no config.json; name a folder that `save_pretrained` wrote")
-    if not is_folder and (isinstance(name, Path) or Path(name).exists() or not _is_hub_name(name)):
+    if not is_folder and (isinstance(name, Path) or not _is_hub_name(name)):
         raise UserError(
             f"detector {name}: this is neither a folder nor a valid name on the Hugging Face hub; "
             f"check the path, or give a hub name such as {DEFAULT_DETECTOR}"

@@ -75,7 +75,7 @@ def test_an_existing_project_keeps_its_backbone(sbg):
     sbg(*start, "--force", "--backbone", "tiny")
     sbg(*start, "--force")
     assert load_settings().detector.backbone == "tiny"
-    sbg(*start[:2], "--force")
+    Path("sbg.toml").write_text('[data]\npath = "data"\n')
     sbg(*start, "--force")
     assert load_settings().detector.backbone == PRETRAINED_TRANSFORMER
 
