@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from sbg.cache_schema.header import Header
+from sbg.cache_schema.header import Header, Task
 from sbg.cache_schema.matching import label_pairs, match_detections, match_given
 from sbg.cache_schema.part import COLUMNS, RAGGED_LEVELS, Array, ImageRecord
 from sbg.conventions import option
@@ -93,7 +93,7 @@ def make_record(
         raise CacheError(f"image {image_id}: {error}") from None
 
     if "object_sources" not in arrays:
-        arrays["object_sources"] = _find_sources(arrays, header)
+        arrays["object_sources"] = find_sources(arrays["object_boxes"], arrays["gt_boxes"], header.task)
     if "pair_labels" not in arrays:
         if header.task == "sgdet":
             matches = match_detections(arrays["object_boxes"], arrays["gt_boxes"], arrays["gt_labels"])[1] > 0
@@ -193,13 +193,12 @@ def _check_values(arrays: dict[str, Array], header: Header) -> None:
         )
 
 
-def _find_sources(arrays: dict[str, Array], header: Header) -> Array:
+def find_sources(boxes: Array, gt_boxes: Array, task: Task) -> Array:
     """Return the index of the ground-truth box that each object was given as, or -1 for a detected object.
 
     Given boxes are usually in the order of the ground truth. Otherwise they are matched by their corners.
     """
-    boxes, gt_boxes = arrays["object_boxes"], arrays["gt_boxes"]
-    if header.task == "sgdet" or len(gt_boxes) == 0:
+    if task == "sgdet" or len(gt_boxes) == 0:
         return np.full(len(boxes), -1, dtype=np.int32)
     distances = np.abs(boxes[:, None] - gt_boxes[None]).max(axis=2)
     nearest = distances.min(axis=1)

@@ -55,7 +55,7 @@ class Split:
 
     def __iter__(self) -> Iterator[tuple[Pairs, Tensor]]:
         for part in long_loop(self.parts(), f"Reading {self.name}", self.num_parts):
-            for images in batches(part, self.header, self.device):
+            for images in batches(part, self.header.logit_width, self.device):
                 if len(images.pairs):
                     labels = torch.from_numpy(images.pair_labels).to(self.device).long()
                     yield Pairs.from_part(images, self.header, self.device), labels

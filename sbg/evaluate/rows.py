@@ -242,7 +242,7 @@ def require_working_strength(row: Row, split: str) -> None:
     if not others:
         return
     for part in cache.parts(split, origin.feature_arrays):
-        for images in batches(part, cache.header, pick_device()):
+        for images in batches(part, cache.header.logit_width, pick_device()):
             batch = ImageBatch(cache.header, images, pick_device())
             own = batch.score(origin)[0].clone() if len(images.pairs) else None
             if own is not None and any(not torch.equal(batch.score(other)[0], own) for other in others):

@@ -67,7 +67,7 @@ class ScoredSplit:
         )
         parts = self.cache.parts(self.split, self.correction.feature_arrays)
         for part in long_loop(parts, f"Exporting {self.split}", len(self.cache.manifest(self.split).parts)):
-            for images in batches(part, header, device, depth):
+            for images in batches(part, header.logit_width, device, depth):
                 batch = ImageBatch(header, images, device, depth)
                 with torch.no_grad():
                     scores, probabilities = (log.add(batch).cpu().numpy() for log in (ours, uncorrected))

@@ -36,6 +36,14 @@ def relation_indices(part: Part) -> Array:
     return part.gt_relations[:, :2] + part.gt_box_offsets[part.images_of("gt_relation"), None]
 
 
+def relation_rows(part: Part, first_image: int = 0) -> Array:
+    """Return the rows of `GroundTruth.from_rows` for a part. Its images count from `first_image`."""
+    images = part.images_of("gt_relation") + first_image
+    return np.column_stack([images, part.gt_relations, part.gt_labels[relation_indices(part)]]).astype(
+        np.int32
+    )
+
+
 def pair_indices(part: Part) -> Array:
     """Return the (pairs, 2) subject and object of each pair, as indices into `part.object_boxes`."""
     return part.pairs + np.repeat(part.object_offsets[:-1], np.diff(part.pair_offsets))[:, None]

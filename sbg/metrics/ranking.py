@@ -5,6 +5,7 @@ at K if its rank is below K. Among equal scores, the pair that is stored first w
 predicate.
 """
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from sbg.cache_schema import Part
 from sbg.metrics.matching import Matches, match_by_index, match_by_overlap, pair_indices, relation_indices
-from sbg.metrics.tallies import DEFAULT_DEPTH
+from sbg.metrics.tallies import DEFAULT_DEPTH, Ranking
 
 # `Ranker.independent` compares this many scores at once.
 _COMPARED_SCORES = 1 << 21
@@ -60,6 +61,25 @@ class Ranker:
         )
         self._is_pair = self._to_device(np.arange(self._counts.max()) < self._counts[:, None])
 
+    def rank(self, scores: Tensor, highest: Tensor, rankings: Collection[Ranking]) -> dict[Ranking, Ranked]:
+        """Compute `rankings` from the (pairs, P) `scores` and the `highest` score of each pair."""
+        ranked: dict[Ranking, Ranked] = {}
+        if not len(scores):
+            missed = torch.full((len(self._part.gt_relations),), self.depth, device=self._device)
+            return dict.fromkeys(rankings, Ranked(missed, scores.new_empty(len(self._part), 0)))
+        lists = {"graph": self.constrained, "ng": self.unconstrained, "pair": self.pairs_alone}
+        if wanted := [ranking for ranking in rankings if ranking in lists]:
+            best = self.best_pairs(highest)
+            ranked |= {ranking: lists[ranking](scores, *best) for ranking in wanted}
+        if "independent" in rankings:
+            ranked["independent"] = self.independent(scores)
+        if "predicate" in rankings or "triplet" in rankings:
+            no_list = scores.new_empty(len(self._part), 0)
+            ranked["predicate"], ranked["triplet"] = (
+                Ranked(each, no_list) for each in self.within_pairs(scores)
+            )
+        return ranked
+
     def best_pairs(self, highest: Tensor) -> tuple[Tensor, Tensor]:
         """Rank each image's pairs by their best triplet score, given each pair's `highest` predicate score.
 
@@ -79,10 +99,10 @@ class Ranker:
         positions = self._positions(pairs, best, len(scores))[targets.pairs]
         return Ranked(self._by_relation(targets, positions.where(is_chosen, self.depth)), best)
 
-    def pairs_alone(self, pairs: Tensor, best: Tensor) -> Ranked:
+    def pairs_alone(self, scores: Tensor, pairs: Tensor, best: Tensor) -> Ranked:
         """Rank in the list of `constrained`, but count a pair as a hit whatever its predicate is."""
         targets = self._by_overlap
-        positions = self._positions(pairs, best, len(self._confidences))
+        positions = self._positions(pairs, best, len(scores))
         return Ranked(self._by_relation(targets, positions[targets.pairs]), best)
 
     def independent(self, scores: Tensor) -> Ranked:

@@ -72,12 +72,19 @@ def score_pairs(
             f"return shape {shape}, with a row for each pair and no column for the background"
         )
     scores = torch.as_tensor(scores).to(device, torch.float32).contiguous()
-    # Non-negative floats sort as their bits do, and a CPU finds the largest integer four times as fast.
-    highest = scores.view(torch.int32).amax(dim=1).view(torch.float32)
-    if not (highest.isfinite().all() and scores.amin() >= 0):
-        pair = int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])
+    highest, pair = highest_scores(scores)
+    if pair is not None:
         raise UserError(
             f"{scorer.method}, {image_of(pair)}: a score is negative or not finite; a correction must return "
             "probabilities, not logits"
         )
     return scores, highest
+
+
+def highest_scores(scores: Tensor) -> tuple[Tensor, int | None]:
+    """Return each pair's highest float32 score, and the first pair that cannot be ranked, if there is one."""
+    # Non-negative floats sort as their bits do, and a CPU finds the largest integer four times as fast.
+    highest = scores.view(torch.int32).amax(dim=1).view(torch.float32)
+    if not len(scores) or (highest.isfinite().all() and scores.amin() >= 0):
+        return highest, None
+    return highest, int((~(scores.isfinite() & (scores >= 0))).any(dim=1).nonzero()[0])

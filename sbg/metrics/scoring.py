@@ -13,7 +13,7 @@ from sbg.cache_schema import Coverage, Header, Part
 from sbg.cache_schema.part import Array
 from sbg.devices import pick_device
 from sbg.errors import UserError
-from sbg.metrics.matching import relation_indices
+from sbg.metrics.matching import relation_rows
 from sbg.metrics.open_images import PREDICATES_PER_PAIR, TripletLog
 from sbg.metrics.ranking import Ranker
 from sbg.metrics.scorer import Scorer, is_built_in, score_pairs
@@ -61,15 +61,17 @@ def score_rankings(
         depth: the largest K that can be read from the scores afterwards.
     """
     device = device or pick_device()
-    ground_truth = _GroundTruthLog(header, seen_triplets)
+    image_ids: list[str] = []
+    relations = []
     logs = [RankLog(header, *job, wmap, depth) for job in jobs]
     for part in parts:
-        ground_truth.add(part)
-        for images in batches(part, header, device, depth):
+        image_ids += part.image_ids
+        relations.append(relation_rows(part, len(image_ids) - len(part)))
+        for images in batches(part, header.logit_width, device, depth):
             batch = ImageBatch(header, images, device, depth)
             for log in logs:
                 log.add(batch)
-    whole = ground_truth.finish()
+    whole = GroundTruth.from_rows(np.concatenate(relations), image_ids, header.num_predicates, seen_triplets)
     return with_exact_k([log.finish(whole) for log in logs])
 
 
@@ -80,11 +82,11 @@ def with_exact_k(scores: list[Scores]) -> list[Scores]:
     return [replace(row, exact_k=row.exact_k or dict.fromkeys(row.ranks, row.depth)) for row in scores]
 
 
-def batches(part: Part, header: Header, device: torch.device, depth: int = DEFAULT_DEPTH) -> Iterator[Part]:
+def batches(part: Part, logit_width: int, device: torch.device, depth: int = DEFAULT_DEPTH) -> Iterator[Part]:
     """Yield runs of whole images whose number of scores, padding included, stays near `_BATCH_SCORES`."""
     budget = _BATCH_SCORES.get(device.type, _BATCH_SCORES["cpu"])
     # A generator's hidden layers need memory even if there are very few predicates.
-    width = max(header.logit_width, 64)
+    width = max(logit_width, 64)
     start = pairs = longest = 0
     for image, count in enumerate(np.diff(part.pair_offsets).tolist()):
         pairs, longest = pairs + count, max(longest, count)
@@ -141,34 +143,23 @@ class RankLog:
 
     def add(self, batch: ImageBatch) -> Tensor:
         """Rank the next batch, and return the correction's (pairs, P) scores for it."""
-        scores = torch.empty(0, batch.header.num_predicates)
-        ranks: dict[Ranking, Tensor] = {}
-        heads: dict[Ranking, Tensor] = {}
+        scores, highest = torch.empty(0, batch.header.num_predicates), torch.empty(0)
         predictions = np.zeros(len(batch.part.gt_relations), dtype=self._predicate_type)
         if len(batch.part.pairs):
             scores, highest = batch.score(self._correction)
-            if "graph" in self._ranks:
+            if self._triplets:
                 best = batch.ranker.best_pairs(highest)
-                ranks["graph"], heads["graph"] = batch.ranker.constrained(scores, *best)
-                if "ng" in self._ranks:
-                    ranks["ng"], heads["ng"] = batch.ranker.unconstrained(scores, *best)
-                if "pair" in self._ranks:
-                    ranks["pair"], heads["pair"] = batch.ranker.pairs_alone(*best)
-                if "independent" in self._ranks:
-                    ranks["independent"], heads["independent"] = batch.ranker.independent(scores)
-                if self._triplets:
-                    listed = batch.ranker.best_triplets(scores, *best, PREDICATES_PER_PAIR)
-                    self._triplets.add(batch.part, self._images, *(tensor.cpu().numpy() for tensor in listed))
-            if "predicate" in self._ranks:
-                ranks["predicate"], ranks["triplet"] = batch.ranker.within_pairs(scores)
+                listed = batch.ranker.best_triplets(scores, *best, PREDICATES_PER_PAIR)
+                self._triplets.add(batch.part, self._images, *(tensor.cpu().numpy() for tensor in listed))
             if self._predictions is not None:
                 predictions[:] = batch.ranker.predictions(scores, by_index="predicate" in self._ranks)
         if self._predictions is not None:
             self._predictions += predictions.tobytes()
-        missed = torch.full((len(batch.part.gt_relations),), self._depth)
+        ranked = batch.ranker.rank(scores, highest, self._ranks)
         for ranking, log in self._ranks.items():
-            log += ranks.get(ranking, missed).cpu().numpy().astype(self._rank_type).tobytes()
+            log += ranked[ranking].ranks.cpu().numpy().astype(self._rank_type).tobytes()
         if batch.part.dropped_bounds is not None:
+            heads = {name: ranked[name].scores for name in ranked if name in LIST_RANKINGS and len(scores)}
             self._prove(batch, torch.from_numpy(batch.part.dropped_bounds), heads)
         self._images += len(batch.part)
         return scores
@@ -201,51 +192,3 @@ class RankLog:
             elif batch.ranker.lacks_annotated_pairs()[at_risk.numpy()].any():
                 exact_k = 0
             self._exact_k[ranking] = exact_k
-
-
-class _GroundTruthLog:
-    """Collects the `GroundTruth` of a split, part by part."""
-
-    def __init__(self, header: Header, seen_triplets: Array | None) -> None:
-        self._header = header
-        self._seen = None if seen_triplets is None else np.sort(self._keys(*seen_triplets.T))
-        self._diversity = None
-        if seen_triplets is not None:
-            predicates = np.unique(seen_triplets, axis=0)[:, 2]
-            self._diversity = np.bincount(predicates, minlength=len(header.predicates))[1:]
-        self._image_ids: list[str] = []
-        self._columns: list[tuple[Array, ...]] = []
-
-    def add(self, part: Part) -> None:
-        indices, predicates = relation_indices(part), part.gt_relations[:, 2].copy()
-        is_distinct = np.zeros(len(indices), dtype=bool)
-        pairs = indices[:, 0] * len(part.gt_labels) + indices[:, 1]
-        relation_keys = pairs * len(self._header.predicates) + predicates
-        is_distinct[np.unique(relation_keys, return_index=True)[1]] = True
-        is_unseen = np.zeros(len(indices), dtype=bool)
-        if self._seen is not None:
-            keys = self._keys(part.gt_labels[indices[:, 0]], part.gt_labels[indices[:, 1]], predicates)
-            is_unseen = np.searchsorted(self._seen, keys) == np.searchsorted(self._seen, keys, side="right")
-        images = (part.images_of("gt_relation") + len(self._image_ids)).astype(np.int32)
-        boxes, labels = part.gt_relations[:, :2].copy(), part.gt_labels[indices]
-        self._columns.append((images, predicates, is_distinct, is_unseen, boxes, labels))
-        self._image_ids += part.image_ids
-
-    def finish(self) -> GroundTruth:
-        columns = map(np.concatenate, zip(*self._columns, strict=True))
-        images, predicates, is_distinct, is_unseen, boxes, labels = columns
-        return GroundTruth(
-            image_ids=tuple(self._image_ids),
-            num_predicates=self._header.num_predicates,
-            images=images,
-            predicates=predicates,
-            is_distinct=is_distinct,
-            is_unseen=None if self._seen is None else is_unseen,
-            boxes=boxes,
-            labels=labels,
-            diversity=self._diversity,
-        )
-
-    def _keys(self, subjects: Array, objects: Array, predicates: Array) -> Array:
-        class_pairs = subjects.astype(np.int64) * len(self._header.classes) + objects
-        return class_pairs * len(self._header.predicates) + predicates

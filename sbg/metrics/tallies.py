@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -110,6 +110,38 @@ class GroundTruth:
     diversity: Array | None = None
     predicate_groups: PredicateGroups = field(default_factory=dict)
 
+    @classmethod
+    def from_rows(
+        cls, rows: Array, image_ids: Sequence[str], num_predicates: int, seen_triplets: Array | None
+    ) -> Self:
+        """Create the ground truth from one row for each relation.
+
+        Args:
+            rows: (relations, 6) the image, the subject's and the object's box, the predicate, and the
+                subject's and the object's class.
+            seen_triplets: (n, 3) the subject class, object class and predicate of each training triplet.
+        """
+        is_distinct = np.zeros(len(rows), dtype=bool)
+        is_distinct[np.unique(_row_keys(rows[:, :4]), return_index=True)[1]] = True
+        is_unseen = diversity = None
+        if seen_triplets is not None:
+            keys = _row_keys(np.concatenate([seen_triplets, rows[:, [4, 5, 3]]]))
+            seen, first = np.unique(keys[: len(seen_triplets)], return_index=True)
+            is_unseen = ~np.isin(keys[len(seen_triplets) :], seen)
+            diversity = np.bincount(seen_triplets[first, 2], minlength=num_predicates + 1)[1:]
+        images, boxes, predicates, labels = (rows[:, part].copy() for part in (0, [1, 2], 3, [4, 5]))
+        return cls(
+            tuple(image_ids),
+            num_predicates,
+            images,
+            predicates,
+            is_distinct,
+            is_unseen,
+            boxes,
+            labels,
+            diversity,
+        )
+
     def has_average(self, name: str) -> bool:
         """Return whether the data that the named average needs is known."""
         return getattr(self, name) is not None
@@ -191,6 +223,11 @@ class GroundTruth:
 
     def _by_predicate(self, weights: Array) -> Average:
         return Average(weights, self.predicates - 1, self.num_predicates)
+
+
+def _row_keys(rows: Array) -> Array:
+    """Return one integer for each row of non-negative integers. Only equal rows get equal integers."""
+    return np.ravel_multi_index(tuple(rows.T), rows.max(axis=0, initial=0).astype(np.int64) + 1)
 
 
 def _equal_weights(keys: Array, is_counted: Array | slice = slice(None)) -> Array:

@@ -129,7 +129,7 @@ def test_ranking_stays_on_its_device():
         scores = correction.score(pairs)
         best = ranker.best_pairs(scores.amax(dim=1))
         outputs = [*ranker.constrained(scores, *best), *ranker.unconstrained(scores, *best)]
-        outputs += [*ranker.pairs_alone(*best), *ranker.independent(scores)]
+        outputs += [*ranker.pairs_alone(scores, *best), *ranker.independent(scores)]
         assert {each.device for each in (*outputs, *ranker.within_pairs(scores))} == {device}
 
 
