@@ -31,6 +31,7 @@ dependencies:
   - scipy>=1.13
   - timm>=1.0.9
   - tomlkit>=0.12
+  - torchmetrics>=1.9
   - torchvision>=0.25
   - transformers>=5.17
   - zarr>=3.1.3

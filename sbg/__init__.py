@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sbg.corrections import Correction, fitting_splits
     from sbg.errors import UserError
     from sbg.importing.writer import CacheWriter
+    from sbg.metrics.recall import SceneGraphRecall
     from sbg.pairs import Pairs
     from sbg.settings import load_settings
     from sbg.train_bgan import load_generator
@@ -21,6 +22,7 @@ __all__ = [
     "CacheWriter",
     "Correction",
     "Pairs",
+    "SceneGraphRecall",
     "UserError",
     "fitting_splits",
     "load_generator",
@@ -36,6 +38,7 @@ _HOMES = {
     "CacheWriter": "importing",
     "Correction": "corrections",
     "Pairs": "pairs",
+    "SceneGraphRecall": "metrics.recall",
     "UserError": "errors",
     "fitting_splits": "corrections",
     "load_generator": "train_bgan",

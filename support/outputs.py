@@ -132,3 +132,16 @@ class Sharpened(Correction):
     def score(self, pairs: Pairs):
         lift = torch.arange(1, self.header.num_predicates + 1) ** (self.strength * (1 + self.seed / 4))
         return pairs.probabilities * lift
+
+
+def as_dictionaries(task, records):
+    """The predictions and the targets of `SceneGraphRecall.update`, with the types that a model gives."""
+
+    def tensors(record, **names):
+        given = {key: torch.from_numpy(getattr(record, name)) for key, name in names.items()}
+        return {key: each if each.is_floating_point() else each.long() for key, each in given.items()}
+
+    objects = {"predcls": (), "sgcls": ("labels", "scores"), "sgdet": ("labels", "scores", "boxes")}[task]
+    predicted = {"pairs": "pairs", "logits": "logits"} | {key: f"object_{key}" for key in objects}
+    annotated = {key: f"gt_{key}" for key in ("boxes", "labels", "relations")}
+    return [tensors(each, **predicted) for each in records], [tensors(each, **annotated) for each in records]

@@ -1,15 +1,16 @@
 """The values that Scene-Graph-Benchmark's and IETrans' own evaluators return, through the commands."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 
 @pytest.fixture
-def scored(shared, sbg, tmp_path):
-    def run(case, task):
-        folder, cache = shared / "reference" / "metrics", tmp_path / "cache.zarr"
+def scored(sbg, tmp_path):
+    def run(case, task, folder=Path(__file__).parents[1] / "metrics/golden"):
+        cache = tmp_path / "cache.zarr"
         sbg("import", folder / f"{case}.npz", "--cache", cache, "--split", "test", "--task", task)
         sbg("eval", "--cache", cache, "--out", tmp_path, "--no-report")
         metrics = pd.read_csv(tmp_path / "metrics.csv").set_index(["metric", "k"])["value"]
@@ -31,8 +32,8 @@ def test_recalls(scored, task):
             assert recalls.tolist() == pytest.approx(expected[key][str(k)], abs=1e-6)
 
 
-def test_accuracies(scored):
-    metrics, predicates, expected = scored("facc", "sgcls")
+def test_accuracies(scored, shared):
+    metrics, predicates, expected = scored("facc", "sgcls", shared / "reference/metrics")
     assert "R" not in metrics
     for prefix, variant in [("", "predicate"), ("triplet-", "triplet")]:
         for k in (1, 5, 10):
