@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -85,6 +84,7 @@ class Pairs:
         self._logits, self.has_logits, self.layout = logits, logits is not None, layout
         self.features, self.image_features, self.object_features = features, image_features, object_features
         self.score_kind, self.has_background = score_kind, has_background
+        self._probabilities: Tensor | None = None
         self.memo: dict[object, Any] = {}
 
     @classmethod
@@ -134,13 +134,15 @@ class Pairs:
             )
         return self._logits
 
-    @cached_property
+    @property
     def probabilities(self) -> Tensor:
         """(pairs, P) the model's probabilities. Column 0 belongs to predicate 1.
 
         The background takes part in the softmax, and its column is then left out.
         """
-        return self.activate(self.logits).contiguous()
+        if self._probabilities is None:  # `torch.compile` cannot trace a `cached_property`.
+            self._probabilities = self.activate(self.logits).contiguous()
+        return self._probabilities
 
     def activate(self, logits: Tensor) -> Tensor:
         """Turn logits into probabilities as the model does, by a softmax or a sigmoid.

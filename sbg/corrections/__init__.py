@@ -4,4 +4,5 @@ from sbg.corrections.base import Correction
 from sbg.corrections.baselines import Dlfe, LogitAdjust, Reweight, Uncorrected
 from sbg.corrections.inf import Inf
 from sbg.corrections.splits import Split, fitting_splits
+from sbg.corrections.tuning import tuned_on_val
 from sbg.errors import CannotFitError

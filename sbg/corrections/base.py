@@ -23,6 +23,7 @@ from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import CLASSIFIER
 from sbg.corrections import saving
 from sbg.corrections.declared import Setting, class_attributes, describe, given_arguments, named_paths
+from sbg.corrections.given import layout_of
 from sbg.corrections.splits import Split
 from sbg.corrections.user_code import UserCode, digest_file
 from sbg.devices import pick_device
@@ -280,7 +281,7 @@ class Correction(Scorer):
         return adjusted
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        """Correct the pairs of one image, by calling `score_image`.
+        """Correct the pairs of one image or of a batch, by calling `score_image`.
 
         If the correction is an `nn.Module` that defines `forward`, the call goes to `forward` instead.
 
@@ -314,14 +315,18 @@ class Correction(Scorer):
         pairs: Tensor | None = None,
         boxes: Tensor | None = None,
         labels: Tensor | None = None,
-        size: Sequence[float] | Tensor | None = None,
+        size: Sequence[Any] | Tensor | None = None,
+        images: Tensor | None = None,
         object_features: Tensor | None = None,
         image_features: Tensor | None = None,
     ) -> Tensor:
-        """Correct the n pairs of one image, inside your model's inference loop.
+        """Correct the n pairs of one image or of a batch, inside your model's inference loop.
 
         The arguments have the same meaning as in `CacheWriter.add`. A correction that reads `Pairs.layout`,
         as recipe `balanced` does, needs all of `pairs`, `boxes`, `labels` and `size`.
+
+        For a batch, concatenate the objects and the pairs of all images, let `pairs` index the concatenated
+        objects, and give `images`. The result equals that of the images one by one.
 
         Args:
             logits: (n, P + 1) predicate logits, or (n, P) if the model has no background column.
@@ -329,28 +334,33 @@ class Correction(Scorer):
             pairs: (n, 2) subject and object of each pair, as indices into `boxes`.
             boxes: (N, 4) boxes of the model's objects, as x1, y1, x2, y2 in pixels.
             labels: (N,) classes of the model's objects.
-            size: The width and height of the image.
+            size: The width and height of the image, or (images, 2) for a batch.
+            images: (N,) the image of each object in a batch, counted from 0.
             object_features: (N, width) features of the objects, as the cache holds them.
-            image_features: (width,) feature of the whole image, as the cache holds it.
+            image_features: (width,) feature of the whole image as the cache holds it, or (images, width).
 
         Returns:
-            (n, P) scores on the device of `logits`, to use in place of the predicate probabilities. Column 0
-                belongs to predicate 1.
+            (n, P) float32 scores on the device of `logits`, to use in place of the predicate probabilities.
+                Column 0 belongs to predicate 1.
 
         Raises:
-            UserError: If the correction has not been fitted, if `logits` or `features` has the wrong shape,
-                or if features that the correction reads are missing.
+            UserError: If the correction has not been fitted, if an argument has a wrong shape or index, if
+                the boxes plainly do not fit `size`, or if features that the correction reads are missing.
+                Compiled and exported graphs do not check the boxes and the indices.
         """
         header, device = self.header, self._scoring_device(logits)
+        if header is None:
+            raise UserError(f"{self.method} is not fitted; call `fit_on(*sbg.fitting_splits(cache))` first")
         if logits.ndim != 2 or logits.shape[1] != header.logit_width:
             raise UserError(
                 f"the logits have shape {tuple(logits.shape)}; "
                 f"give logits of shape (pairs, {header.logit_width})"
             )
-        layout = None
-        if all(given is not None for given in (pairs, boxes, labels, size)):
-            pairs, boxes, labels, size = (torch.as_tensor(x).to(device) for x in (pairs, boxes, labels, size))
-            layout = Layout(pairs.long(), labels.long(), boxes.float() / size.repeat(2), labels.long() * 0)
+        layout, moved = None, logits.float().to(device)
+        if pairs is not None and boxes is not None and labels is not None and size is not None:
+            layout = layout_of(
+                pairs, boxes, labels, size, images, logits=moved, num_classes=len(header.classes)
+            )
 
         def features_if_read(name: str, values: Tensor | None) -> Any:
             if name in self.feature_arrays and values is None:
@@ -360,14 +370,15 @@ class Correction(Scorer):
                 )
             return torch.as_tensor(values).to(device) if name in self.feature_arrays else None
 
-        with torch.autocast(device.type, enabled=False):
-            given = Pairs(
-                logits.float().to(device), None, layout, None, None, header.score_kind, header.has_background
-            )
+        is_autocast = not logits.is_meta and torch.is_autocast_enabled(device.type)
+        with torch.autocast(device.type, enabled=False) if is_autocast else nullcontext():
+            given = Pairs(moved, None, layout, None, None, header.score_kind, header.has_background)
             if (features := features_if_read("union_features", features)) is not None:
                 given.features = self.project_union_features(features)
+                if features.shape[0] != logits.shape[0]:
+                    raise UserError("give one row of union features for each row of the logits")
             if (image_features := features_if_read("image_features", image_features)) is not None:
-                given.image_features = _as_cached(image_features).reshape(1, -1)
+                given.image_features = torch.atleast_2d(_as_cached(image_features))
             if (object_features := features_if_read("object_features", object_features)) is not None:
                 given.object_features = _as_cached(object_features)
             return torch.as_tensor(self.score(given)).to(logits.device)
@@ -387,8 +398,8 @@ class Correction(Scorer):
         return features.float() if self.header.model == CLASSIFIER else _as_cached(features)
 
     def _scoring_device(self, logits: Tensor) -> torch.device:
-        """Return the device on which `score` expects its pairs, which is the device that `fit` used."""
-        return pick_device()
+        """Return the device on which `score` expects its pairs, which for a user's class is that of `fit`."""
+        return logits.device if is_built_in(type(self)) else pick_device()
 
     def save(self, path: str | Path) -> None:
         """Write the fitted correction to a safetensors file, which holds no code.

@@ -303,14 +303,18 @@ class BalancedGenerator(Generator):
         names = list(compress(self.header.predicates[1:], is_known))
         self.ensembles = Ensembles(recipe, classes, feature_width, names)
         frequencies = self.counts[is_known] / self.counts.sum()
-        self.register_buffer("log_frequencies", frequencies.log(), persistent=False)
-        self.rarities = nn.Buffer(self._training_rarities(), persistent=recipe.calibrate)
-        self.image_weight_scale = nn.Buffer(torch.ones(()), persistent=recipe.calibrate)
+        self.register_buffer("log_frequencies", frequencies.log())
+        self.rarities = nn.Buffer(self._training_rarities())
+        self.image_weight_scale = nn.Buffer(torch.ones(()))
         self.geometry_moments = nn.Buffer(torch.ones(2, GEOMETRY_WIDTH))
         self.feature_moments = nn.Buffer(torch.ones(2, feature_width))
         self.mean_image_weight = nn.Buffer(torch.ones(()))
         self.stacking_weights = nn.Buffer(torch.zeros(2 + self.ensembles.count))
         self.uses_image_weights = nn.Buffer(torch.zeros(()))
+
+    def _derived_state(self) -> set[str]:
+        uncalibrated = set() if self.recipe.calibrate else {"rarities", "image_weight_scale"}
+        return super()._derived_state() | {"log_frequencies"} | uncalibrated
 
     def _training_rarities(self) -> Tensor:
         """Return 1 / (P · π) for the predicates that have training relations."""

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class Ensembles(nn.Module):
         Returns:
             The (ensembles, members, rows, P) logits, and the (ensembles, members, rows) log image weights.
         """
-        first, *further = list[Any](self.hidden)
+        first, *further = cast("Sequence[ParallelLinear]", self.hidden)
         # The first layer is a sum with one term for each input.
         weights, input_rate = first.weight.split(_EMBEDDING_WIDTH, dim=1), self.dropout * 2 / 3
         if labels is None:

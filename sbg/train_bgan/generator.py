@@ -1,7 +1,7 @@
 """The base class of both recipes' generators, which applies, saves and loads them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -31,6 +31,10 @@ class Generator(Correction, nn.Module, ABC):
     model's loop, call `generator(logits, features, pairs=pairs, boxes=boxes, labels=labels, size=size)`. The
     arguments and the (n, P) result are those of `Correction.score_image`. The generator moves to the device
     of `logits`. `with_strength` returns a copy that favours R (below 1) or mR (above 1).
+
+    The generator can be part of a larger module. It then stays in eval mode and in float32, whatever happens
+    to that module, and `state_dict` includes its strength. `torch.compile`, `torch.export` and the export to
+    ONNX capture it whole.
 
     A bias moves probability only among the `columns` of the logits. Predicates without training relations are
     not among these columns, so they keep the probability that the model gave them.
@@ -78,6 +82,7 @@ class Generator(Correction, nn.Module, ABC):
         self._memo_key = object()
 
     def fit_on(self, train: Split, val: Split | None = None) -> Self:
+        self.is_fitted = False
         super().fit_on(train, val)
         self._set_requested_strength()
         return self
@@ -89,6 +94,30 @@ class Generator(Correction, nn.Module, ABC):
         averaged with the other seeds.
         """
         self._before_fit = {} if self.strength else {"strength": 1.0}
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode during the fit. Afterwards, a parent's `train()` must not turn on dropout."""
+        return super().train(mode and not self.is_fitted)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a parent to its device, but not to its precision, which would change the best predicates."""
+
+        def without_cast(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(without_cast, recurse)
+
+    def get_extra_state(self) -> Tensor:
+        """Put the strength into `state_dict`."""
+        return torch.tensor(self.strength, dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.strength = float(state)
+
+    def _derived_state(self) -> set[str]:
+        """Return the entries of `state_dict` that a file leaves out, because its other contents give them."""
+        return {"_extra_state", "columns"}
 
     def read_tables(self, train: Split) -> dict[str, Tensor]:
         """Return the cache's tables that the generator keeps as buffers, so that its file needs no cache."""
@@ -105,7 +134,7 @@ class Generator(Correction, nn.Module, ABC):
             self.remarks.append("The cache has no union features, so the generator was trained without them.")
         columns = self.counts.nonzero()[:, 0] + header.has_background
         columns = functional.pad(columns, (int(self.moves_background), 0))
-        self.register_buffer("columns", columns, persistent=False)
+        self.register_buffer("columns", columns)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             self.build()
@@ -204,7 +233,8 @@ class Generator(Correction, nn.Module, ABC):
             fields["changes"] = [change._asdict() for change in self.changes]
         if self.graph_rules:
             fields["graph_rules"] = self.graph_rules.model_dump()
-        return self.state_dict(), fields
+        derived = self._derived_state()
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in derived}, fields
 
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Any:
@@ -216,7 +246,8 @@ class Generator(Correction, nn.Module, ABC):
             return None
         generator = kind(kind.recipe.model_validate(upgraded_recipe(fields["recipe"])), fields["seed"])
         generator.initialise(Header(**fields["header"]), {name: tensors[name] for name in fields["tables"]})
-        generator.load_state_dict({upgraded_name(name): tensor for name, tensor in tensors.items()})
+        derived = {name: generator.state_dict()[name] for name in generator._derived_state()}
+        generator.load_state_dict(derived | {upgraded_name(name): tensor for name, tensor in tensors.items()})
         generator.changes = [
             ChangedPredicates(*(change[name] for name in ChangedPredicates._fields))
             for change in fields.get("changes", ())

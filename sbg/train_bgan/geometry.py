@@ -37,7 +37,10 @@ def pair_geometry(layout: Layout) -> Tensor:
 def _occurrences(keys: Tensor) -> Tensor:
     """Count how often each key occurs.
 
-    Unlike `unique`, this function has the fixed shapes that `torch.export` needs.
+    `unique` has no fixed shapes for `torch.export`, and ONNX has no `searchsorted`.
     """
-    ordered = keys.sort().values
-    return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
+    ordered, order = keys.sort()
+    starts_run = (ordered != ordered.roll(1)).long()
+    runs = starts_run.cumsum(dim=0) - starts_run[:1]
+    lengths = torch.zeros_like(keys).scatter_add(0, runs, torch.ones_like(keys))
+    return torch.zeros_like(keys).scatter(0, order, lengths[runs])
