@@ -3,12 +3,12 @@
 import re
 import subprocess
 import sys
-from contextlib import nullcontext
 from importlib.metadata import version
 
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from torch.export import Dim, export
 
 import sbg
@@ -43,6 +43,30 @@ def test_results_show_as_their_table(toy_cache):
     assert max(len(repr(each)) for each in (toy_cache, results.scores[0], results.methods["none"])) < 300
 
 
+def test_results_say_which_generators_they_lack(in_toy_folder):
+    generator = train_bgan("cache.zarr", iterations=2)
+    for results in (evaluate("cache.zarr"), evaluate("cache.zarr", out="results", report=False)):
+        for text in (repr(results), results._repr_html_(), " ".join(results.notes)):
+            assert "sbg-balanced-seed0" in text
+            assert "load_generators(cache)" in text
+    assert not evaluate("cache.zarr", [generator], out="results", report=False).omissions
+    assert not evaluate("cache.zarr", out="results", report=False).omissions
+
+
+def test_results_give_the_figures_of_plot(in_toy_folder):
+    results = evaluate("cache.zarr", [train_bgan("cache.zarr", iterations=2)])
+    tradeoff = results.plot(rows=["none", "reweight"], rename={"none": "Plain"}, k=50)
+    assert tradeoff.axes[0].get_ylabel().startswith("mR@50")
+    bars = results.plot("per-predicate", rows=["none"])
+    assert "parked on" in " ".join(label.get_text() for label in bars.axes[0].get_xticklabels())
+    for figure in (tradeoff, bars, results.plot("examples", cache="cache.zarr", images=["test3"])):
+        assert isinstance(figure, Figure)
+        assert figure._repr_png_().startswith(b"\x89PNG")
+    for name, cause in (("examples", "needs the `cache`"), ("bars", "choose one of")):
+        with pytest.raises(sbg.UserError, match=cause):
+            results.plot(name)
+
+
 def inputs(objects):
     toy = toy_image(np.random.default_rng(objects), 0, objects=objects)
     tensors = {"logits": "logits", "features": "union_features", "boxes": "gt_boxes", "size": "size"}
@@ -67,9 +91,8 @@ def test_an_exported_generator_corrects_images_of_any_size(generator):
 
 
 @pytest.mark.parametrize("device", ["meta", *["cuda"] * torch.cuda.is_available()])
-def test_a_generator_takes_cpu_boxes_with_logits_on_another_device(generator, device, monkeypatch):
-    """Meta tensors stand in for a GPU's, as they do not mix with the CPU's. They know no autocast."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+def test_a_generator_takes_cpu_boxes_with_logits_on_another_device(generator, device):
+    """Meta tensors stand in for a GPU's, as they do not mix with the CPU's."""
     given = inputs(4)
     expected = generator(**given)
     scores = generator(**given | {"logits": given["logits"].to(device)})

@@ -9,7 +9,7 @@ import click
 from sbg.commands.options import cache_option, config_option, optional_settings, rename_option, rows_option
 
 if TYPE_CHECKING:
-    from sbg.evaluate.figures.plot import Plot
+    from sbg.evaluate.figures.plot import Drawing, Plot
 
 _K_OPTION = click.option("--k", type=int, help="The K of the recalls.  [default: 100]")
 
@@ -48,18 +48,18 @@ def _figure_options(function: Callable[..., None]) -> Callable[..., None]:
 @command.command("tradeoff")
 @_figure_options
 @_K_OPTION
-def tradeoff(results: tuple[Path, ...], **options: Any) -> None:
+def tradeoff(results: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Draw R against mR, with a curve for each method that has a strength."""
-    _report(_plot(results, options).tradeoff(), options["out"])
+    _write(_plot(results, options).tradeoff(), out)
 
 
 @command.command("per-predicate")
 @_figure_options
 @_K_OPTION
 @click.option("--baseline", metavar="ROW", help="Draw the difference from this row.")
-def per_predicate(results: tuple[Path, ...], **options: Any) -> None:
+def per_predicate(results: tuple[Path, ...], out: Path, **options: Any) -> None:
     """Draw the recall of each predicate, the commonest first."""
-    _report(_plot(results, options).per_predicate(), options["out"])
+    _write(_plot(results, options).per_predicate(), out)
 
 
 @command.command("examples")
@@ -79,15 +79,20 @@ def per_predicate(results: tuple[Path, ...], **options: Any) -> None:
 @config_option
 @cache_option
 def examples(
-    results: tuple[Path, ...], images: tuple[str, ...], config: Path | None, cache: str | None, **options: Any
+    results: tuple[Path, ...],
+    out: Path,
+    images: tuple[str, ...],
+    config: Path | None,
+    cache: str | None,
+    **options: Any,
 ) -> None:
     """Draw images with their relations before and after one correction."""
     from sbg.project.project import Project
     from sbg.project.scoring import plot_examples
 
-    _report(
+    _write(
         plot_examples(Project(optional_settings(config, cache)), _plot(results, options), images),
-        options["out"],
+        out,
     )
 
 
@@ -98,8 +103,9 @@ def _plot(results: tuple[Path, ...], options: dict[str, Any]) -> "Plot":
     return Plot(load_current_results(results), **options)
 
 
-def _report(notes: list[str], out: Path) -> None:
+def _write(drawing: "Drawing", out: Path) -> None:
     from sbg.console import say
 
-    for line in [*notes, f"Wrote {out}"]:
+    drawing.write(out)
+    for line in [*drawing.notes, f"Wrote {out}"]:
         say(line)

@@ -24,9 +24,7 @@ _SCORE = click.FloatRange(0, 1)
 
 
 @click.command()
-@click.argument(
-    "images", metavar="IMAGE...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path)
-)
+@click.argument("images", metavar="[IMAGE]...", nargs=-1, type=click.Path(readable=False, path_type=Path))
 @click.option(
     "--out",
     type=FOLDER,
@@ -167,13 +165,15 @@ def command(
     """Write and draw the scene graph of each image. An IMAGE may be a folder.
 
     Outside a project it uses the starter model, and a detector that is downloaded once. Folders are searched
-    at any depth.
+    at any depth. A model that reads no pixels needs no IMAGE if --boxes gives each width and height.
     """
     from sbg.console import note, say
     from sbg.errors import UserError
     from sbg.predict import BoxesFile, load_predictor, predict_files
     from sbg.predict.files import list_images
 
+    if not images and (not boxes or model["task"] == "sgdet"):
+        raise click.UsageError("Missing argument 'IMAGE...'.")
     if model["task"] in ("predcls", "sgcls") and not boxes:
         raise UserError(f"--task {model['task']} works on given boxes; name their file with --boxes")
     given = BoxesFile.read(boxes, box_format, first_class) if boxes and model["task"] != "sgdet" else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,9 @@ from sbg.metrics.open_images import OPEN_IMAGES_KS
 from sbg.metrics.scores import GROUPED, METRICS, RECALLS, Family, Key, Scores, metric_named
 from sbg.metrics.scoring import with_exact_k
 from sbg.metrics.tallies import LIST_RANKINGS, GroundTruth, PredicateGroups
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RUN_FILE = "run.json"
 TABLE_FILES = ("metrics.csv", "summary.csv", "per_predicate.csv", "differences.csv", TALLIES_FILE)
@@ -74,7 +77,7 @@ class Results:
         curves: the points of the trade-off figure, by method and strength. They are scored for the report.
         left_out: the records of rows that are out of date. They are kept, but no table shows them.
         omissions: a note on each row that is left out.
-        cache: the path from the folder of the results to the cache that was scored, if it is a local folder.
+        cache: the path from the folder of the results to the cache that was scored, or its `s3://` address.
         folder_name: the name of the folder that the results were written to.
     """
 
@@ -100,11 +103,13 @@ class Results:
     folder_name: str | None = None
 
     def __repr__(self) -> str:
-        return "\n".join([self.title, self._shown().to_string(float_format="{:.1f}".format), *self.warnings])
+        table = self._shown().to_string(float_format="{:.1f}".format)
+        return "\n".join([self.title, table, *self.warnings, *self.caveats, *self.omissions])
 
     def _repr_html_(self) -> str:
-        title, *warnings = (f"<p>{html.escape(line)}</p>" for line in (self.title, *self.warnings))
-        return "".join([title, self._shown().to_html(float_format="{:.1f}".format), *warnings])
+        lines = self.title, *self.warnings, *self.caveats, *self.omissions
+        title, *notes = (f"<p>{html.escape(line)}</p>" for line in lines)
+        return "".join([title, self._shown().to_html(float_format="{:.1f}".format), *notes])
 
     def _shown(self) -> pd.DataFrame:
         return self.summary().drop(columns=["model", "task", "split"]).set_index("method").rename_axis(None)
@@ -356,6 +361,26 @@ class Results:
             UserError: if an older release wrote the results without the objects of each relation.
         """
         return relation_ranks(self.scores, self.classes, self.predicates)
+
+    def plot(self, figure: str = "tradeoff", **options: Any) -> "Figure":
+        """Draw a figure of `sbg plot`.
+
+        Args:
+            figure: `tradeoff`, `per-predicate` or `examples`. The first has curves only if `evaluate` wrote a
+                report for these results.
+            **options: the options of `sbg plot`, which are `rows`, `rename`, `baseline`, `k` and `width`. The
+                examples also need the `cache` that was scored. They take the ids of some `images`, and a
+                function `find_image` that returns the picture for an id.
+
+        Returns:
+            A matplotlib `Figure`, which a notebook shows, and which you can edit and save with `savefig`.
+
+        Raises:
+            UserError: if there is no such figure, or if an option names something that the results lack.
+        """
+        from sbg.evaluate.figures.plot import figure_of  # matplotlib is slow to import
+
+        return figure_of(self, figure, **options)
 
     def save(self, folder: Path | str) -> None:
         """Write tallies.npz to `folder`. `load` restores the results from that file."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,7 +37,7 @@ from sbg.evaluate.rows import (
     score_rows,
 )
 from sbg.evaluate.stored_rows import Inputs, is_replaced, with_stored_rows
-from sbg.evaluate.text import with_notes, write_csv
+from sbg.evaluate.text import listed, with_notes, write_csv
 from sbg.files import replacing_together
 from sbg.limits import MAX_K
 from sbg.metrics.open_images import is_open_images
@@ -77,6 +78,8 @@ def evaluate(
     Args:
         cache: the cache, or its location.
         corrections: instances of `sbg.Correction`. Those that are not fitted yet are fitted here, in place.
+            The cache's generators are scored only if they are among these, as `load_generators(cache)` gives
+            them.
         split: the split to score.
         out: the folder for the tables, run.json, the figures and report.html. The rows that earlier runs have
             scored there stay in the tables while they are current. With None, no results are written.
@@ -152,12 +155,13 @@ def evaluate(
         folder_name=folder.resolve().name if folder else None,
     ).with_groups(predicate_groups)
     if folder is None:
-        return with_all_notes(results, cache)
+        return with_all_notes(_noting_other_generators(results, cache), cache)
     # Parallel runs may end at the same time, and each must keep the rows that the others have written.
     with FileLock(folder / _LOCK_FILE):
         present = stored_records()
         stored = [old for old in present if keep_methods and not is_replaced(old, records, inputs)]
-        results = with_all_notes(with_stored_rows(results, stored, inputs), cache)
+        results = with_stored_rows(results, stored, inputs)
+        results = with_all_notes(_noting_other_generators(results, cache), cache)
         with replacing_together(folder, written_files(report)) as scratch:
             _write_tables(results, scratch, command)
             if report:
@@ -259,6 +263,18 @@ def _rows(
     for row in rows:
         require_working_strength(row, inputs.split)
     return rows
+
+
+def _noting_other_generators(results: Results, cache: Cache) -> Results:
+    """Add a note on the cache's generators that have no row, because `evaluate` was not given them."""
+    scored = {name for record in results.records for name in record.lineage.generators}
+    if not (others := [name for name in cache.generator_names() if name not in scored]):
+        return results
+    line = (
+        f"These generators of the cache are left out: {listed(others)}. To add them, "
+        "give `sbg.train_bgan.load_generators(cache)` to `evaluate` as its `corrections`, or run `sbg eval`."
+    )
+    return replace(results, omissions=[*results.omissions, line])
 
 
 def _dataset_name(cache: Cache, split: str) -> str | None:

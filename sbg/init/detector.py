@@ -61,12 +61,9 @@ def with_detector(
             )
         if not settings.has_hub_detector:
             return settings
-    elif "/" not in str(name) and not folder:
+    elif not folder:
         refuse_detector_file(name)
-        raise UserError(
-            f"--detector {name}: no such folder; give a detector's folder, a hub name such as OWNER/NAME, "
-            "or one of torchvision, detectron2, maskrcnn-benchmark and none"
-        )
+        _require_hub_name(name)
     if has_checkpoint or backbone or task not in (None, "sgdet"):
         raise UserError(
             "a pretrained --detector cannot be used with --checkpoint, --backbone "
@@ -78,6 +75,14 @@ def with_detector(
     place = {"weights": folder} if folder else {"name": name and str(name)}
     settings = settings.override("detector", kind="transformers", synonyms=synonym_table, **place)
     return settings.override("model", task="sgdet")
+
+
+def _require_hub_name(name: Path | str) -> None:
+    if "/" not in str(name):
+        raise UserError(
+            f"--detector {name}: no such folder; give a detector's folder, a hub name such as OWNER/NAME, "
+            "or one of torchvision, detectron2, maskrcnn-benchmark and none"
+        )
 
 
 def check_hub_detector(settings: Settings, dataset: Dataset) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import networkx
 from PIL.Image import Image
+from PIL.Image import new as new_image
 
 from sbg.cache_schema.lineage import relative_path
 from sbg.datasets.image_files import file_digest
@@ -20,7 +21,7 @@ from sbg.predict.drawing import draw_graph
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.images import rgb_image
 from sbg.predict.pair_plot import draw_pair
-from sbg.predict.predictor import GivenImage, Predictor
+from sbg.predict.predictor import GivenImage, Labels, Predictor
 from sbg.scene_graph import SceneGraph
 
 _GRAPH_SUFFIX, _PAIR_SUFFIX, _GRAPHML_SUFFIX = ".graph.png", ".pair.png", ".graphml"
@@ -69,7 +70,8 @@ def predict_files(
 
     Args:
         predictor: The predictor, as `load_predictor` returns it.
-        paths: One or more image files or folders. Folders are searched at any depth.
+        paths: One or more image files or folders. Folders are searched at any depth. With an empty list, each
+            entry of `boxes` is predicted without its image, which suits a model that reads no pixels.
         out: The output folder. It is created if it does not exist.
         boxes: Your own boxes for the images, as `BoxesFile.read` returns them.
         top: How many of the best relations the JSON file lists.
@@ -90,7 +92,9 @@ def predict_files(
     """
     images = list_images(map(Path, [paths] if isinstance(paths, Path | str) else paths))
     boxes = boxes if predictor.takes_boxes else None
-    if boxes:
+    if boxes and not images:
+        predictor.check_without_images(boxes.has_labels)
+    elif boxes:
         boxes.require_distinct(images)
     labels = boxes.labels(predictor.model.classes) if boxes and predictor.takes_labels else {}
     predictor.check_inputs(has_boxes=boxes is not None, has_labels=boxes is not None and boxes.has_labels)
@@ -105,33 +109,37 @@ def predict_files(
             yield from (Outcome(path, problem=f"{path}: {error}") for path, _, _ in batch)
         else:
             for (path, inputs, given), graph in zip(batch, graphs, strict=True):
-                outcome = folder.write(path, given.image, graph, scratch)
+                outcome = folder.write(path, given, graph, scratch)
                 if not outcome.problem:
                     done.add(outcome.written, inputs)
                 yield outcome
         batch.clear()
 
     with scratch_folder(folder.path) as scratch:
-        for path in long_loop(images, "Predicting"):
+        for path in long_loop(images or [*map(Path, boxes.entries if boxes else ())], "Predicting"):
             try:
-                key = boxes.key_of(path) if boxes else ""
-                inputs = [_digest_of(path), boxes and asdict(boxes.entries[key]), labels.get(key)]
+                key = boxes.key_of(path) if boxes and images else path.as_posix()
+                inputs = [images and _digest_of(path), boxes and asdict(boxes.entries[key]), labels.get(key)]
                 if skip_done and done.are_done(files := folder.files_of(path).values(), inputs):
                     yield Outcome(path, written=tuple(files))
                     continue
-                image = rgb_image(path)
-                if boxes:
-                    corners, scores = boxes.boxes(key, image.size), boxes.entries[key].scores
-                    batch.append(
-                        (path, inputs, predictor.checked(image, corners, labels.get(key), scores, "xyxy"))
-                    )
-                else:
-                    batch.append((path, inputs, GivenImage(image)))
+                image = rgb_image(path) if images else None
+                batch.append((path, inputs, _given_image(predictor, image, boxes, key, labels.get(key))))
             except UserError as error:
                 yield Outcome(path, problem=str(error))
             if len(batch) == predictor.batch_size:
                 yield from finish_batch(scratch)
         yield from finish_batch(scratch)
+
+
+def _given_image(
+    predictor: Predictor, image: Image | None, boxes: BoxesFile | None, key: str, labels: Labels | None
+) -> GivenImage:
+    if boxes is None:
+        return predictor.checked(image)
+    size = None if image else boxes.size(key)
+    corners = boxes.boxes(key, image.size if image else boxes.size(key))
+    return predictor.checked(image, corners, labels, boxes.entries[key].scores, "xyxy", size=size)
 
 
 def _digest_of(image_path: Path) -> int:
@@ -168,13 +176,14 @@ class _OutputFolder:
         )
         return {suffix: self.path / f"{stem}{suffix}" for suffix, is_wanted in wanted.items() if is_wanted}
 
-    def write(self, image_path: Path, image: Image, graph: SceneGraph, scratch: Path) -> Outcome:
+    def write(self, image_path: Path, given: GivenImage, graph: SceneGraph, scratch: Path) -> Outcome:
         files, problem = self.files_of(image_path), None
         origin = relative_path(image_path, self.path)
-        contents = {"picture": origin, "width": image.width, "height": image.height}
+        contents = {"picture": origin, "width": given.size[0], "height": given.size[1]}
         text = json.dumps(contents | graph.as_json(self.top, self.min_score), indent=1)
         (scratch / files[".json"].name).write_text(text + "\n", encoding="utf-8")
         if self.draw:
+            image = given.image or new_image("RGB", given.size, "white")
             draw_graph(image, graph, scratch / files[_GRAPH_SUFFIX].name, self.top, self.min_score)
         if self.graphml:
             network = graph.as_networkx(self.top, self.min_score)
@@ -195,7 +204,7 @@ class _OutputFolder:
         if graph.unmatched:
             labels = ", ".join(graph.unmatched)
             remarks.append(f"These objects have no relations, because the model has no such class: {labels}.")
-        if has_further_frames(image_path):
+        if given.image and has_further_frames(image_path):
             remarks.append(
                 "Only the first frame of this file is used. "
                 "Save the other frames as images to get their graphs."

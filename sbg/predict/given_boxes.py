@@ -14,7 +14,7 @@ from sbg.boxes import BoxFormat, to_corners
 from sbg.conventions import BoxCheck, option, require_choice
 from sbg.datasets.records import Box, FileName, Name, Side, read_json
 from sbg.errors import UserError
-from sbg.limits import MAX_BOXES_PER_IMAGE
+from sbg.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 from sbg.overlap import PathIndex
 from sbg.predict.labels import Label
 
@@ -42,6 +42,14 @@ def checked_boxes(boxes: NDArray, size: tuple[int, int], box_format: BoxFormat |
     if (corners[:, 2:] < corners[:, :2] - 1).any():
         raise UserError(f"a box has x2 < x1 or y2 < y1; {_WRITE_CORNERS}")
     return corners
+
+
+def checked_size(size: NDArray) -> tuple[int, int]:
+    if size.shape != (2,) or size.dtype.kind not in "iuf" or not (size >= 1).all() or (size % 1).any():
+        raise UserError(f"the size is {size.tolist()}; give the width and the height as two whole numbers")
+    if float(size[0]) * float(size[1]) > MAX_IMAGE_PIXELS:
+        raise UserError(f"the size {size.tolist()} is over the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    return int(size[0]), int(size[1])
 
 
 def checked_scores(scores: NDArray, count: int | None) -> NDArray[np.float32]:
@@ -173,6 +181,15 @@ class BoxesFile:
     @cached_property
     def _index(self) -> tuple[list[str], PathIndex]:
         return list(self.entries), PathIndex(enumerate(self.entries))
+
+    def size(self, key: str) -> tuple[int, int]:
+        """Return the width and the height that the entry `key` states, for a prediction without the image."""
+        entry = self.entries[key]
+        if not (entry.width and entry.height):
+            raise UserError(
+                f"{self.path}: {key!r} has no `width` and `height`; add them, or name the image file"
+            )
+        return entry.width, entry.height
 
     def boxes(self, key: str, size: tuple[int, int]) -> NDArray[np.float64]:
         """Check that the entry `key` fits an upright image of `size`, and return its boxes as corners."""

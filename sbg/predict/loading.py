@@ -73,7 +73,8 @@ def load_predictor(
             ignored. With `"sgdet"`, given boxes are ignored too. For a Scene-Graph-Benchmark checkpoint, the
             default is the task in its config, and given boxes are then used.
         boxes: The boxes that you will pass to `predict_files`. They decide the task of a checkpoint whose
-            config states none. With them, the default hub detector is not loaded.
+            config states none. With them, or with the task `"predcls"`, the default hub detector is not
+            loaded.
         generator: A generator's file. By default, the generator in the cache of `settings` is used, if
             validation showed a gain. The starter model has its own generator.
         method: A correction of your own, or the label of a row such as `"reweight@val"`, in place of the
@@ -107,6 +108,7 @@ def load_predictor(
     )
     checkpoint, takes_boxes = checkpoint and checkpoint_file(checkpoint), task != "sgdet"
     boxes = boxes if takes_boxes else None
+    has_own_boxes = boxes is not None or task == "predcls"
     for path in (checkpoint, generator):
         if path and not path.is_file():
             raise UserError(f"{path}: no such file; check the path")
@@ -162,7 +164,7 @@ def load_predictor(
         )
 
     matched = _load_detector(
-        default_detector if boxes is None else DetectorSettings(), model, detector, synonyms, detector_score
+        DetectorSettings() if has_own_boxes else default_detector, model, detector, synonyms, detector_score
     )
     if matched and detector:
         remarks += matched.describe_unmatched()

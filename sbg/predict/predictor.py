@@ -23,11 +23,12 @@ from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.scoring import no_features, score_in_chunks
 from sbg.pairs import Layout, Pairs
 from sbg.predict.confidence import confident_pairs
-from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores
+from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores, checked_size
 from sbg.predict.images import ImageLike, rgb_image
 from sbg.predict.labels import DetectedLabels, Label, classes_for, with_given_labels
 from sbg.predict.pixel_check import PixelCheck
 from sbg.scene_graph import SceneGraph
+from sbg.settings import Size
 from sbg.train_bgan import Generator
 
 Labels = Sequence[int | str] | NDArray | Tensor
@@ -38,15 +39,18 @@ _GPU_BATCH_SIZE = 8
 
 @dataclass(frozen=True)
 class GivenImage:
-    """An RGB image and what is known of its N objects. `Predictor.checked` makes one.
+    """An image and what is known of its N objects. `Predictor.checked` makes one.
 
     Attributes:
+        image: the RGB image, or None if only its `size` is known.
+        size: the width and the height.
         boxes: (N, 4) x1, y1, x2, y2 in the image's pixels.
         scores: (N,) the score of each box, from 0 to 1.
         detector: the name of the hub detector that found the boxes, if one did.
     """
 
-    image: Image
+    image: Image | None
+    size: Size
     boxes: Tensor | None = None
     labels: list[Label] | None = None
     scores: Tensor | None = None
@@ -135,12 +139,27 @@ class Predictor:
         if not has_boxes and self.model.detector.num_classes is None:
             raise UserError(f"the model has no detector, so it needs each image's boxes; {fix}")
 
+    def check_without_images(self, has_labels: bool) -> None:
+        """Raise a `UserError` unless the graph of an image follows from its size, boxes and labels alone."""
+        model, generator = self.model, self.generator
+        if model.config.pixels or (model.detector.strides and model.task != "predcls"):
+            raise UserError(f"the model {model.name} reads pixels; give the image itself")
+        if generator and generator.feature_arrays and generator.header.feature_source == "backbone":
+            raise UserError(
+                f"{generator.method} reads pixels; give the image itself, or leave out the generator"
+            )
+        if not (has_labels and self.takes_labels and self.takes_boxes):
+            raise UserError(
+                "without the image, the model cannot find its objects; give their boxes and labels"
+            )
+
     def graph(
         self,
-        image: ImageLike,
+        image: ImageLike | None = None,
         boxes: ArrayLike | None = None,
         labels: Labels | None = None,
         *,
+        size: Sequence[int] | None = None,
         scores: ArrayLike | None = None,
         box_format: BoxFormat | None = None,
         first_class: int = 1,
@@ -151,10 +170,11 @@ class Predictor:
             image: A path, a PIL image of any mode, or an array or tensor. A file is turned upright by its
                 EXIF tag, and a PIL image is used as it is. An array or tensor has shape (H, W), (H, W, C) or
                 (C, H, W) in RGB order, and holds integers from 0 to 255, `uint16` values, or floats from 0 to
-                1.
+                1. A model that reads no pixels needs no image, but then `size`, `boxes` and `labels`.
             boxes: (N, 4) x1, y1, x2, y2 in the image's pixels, unless `box_format` says otherwise.
             labels: (N,) the class of each box, as a name or a number. An object with a name that the model
                 does not know keeps that name. It has no relations, unless the model has a similar class.
+            size: The width and the height of the image, in place of `image`.
             scores: (N,) the confidence of each box, from 0 to 1. These values multiply the objects' scores.
             box_format: The format of `boxes`, such as `"xywh"` or `"normalized-xyxy"`. By default, they are
                 corners in pixels.
@@ -168,7 +188,7 @@ class Predictor:
                 needs boxes or labels that are not given. Also if the model's scores are not finite, or the
                 GPU runs out of memory.
         """
-        given = self.checked(image, boxes, labels, scores, box_format, first_class)
+        given = self.checked(image, boxes, labels, scores, box_format, first_class, size)
         return self.graphs_of_batch([given])[0]
 
     def graphs(self, images: Iterable[ImageLike]) -> Iterator[SceneGraph]:
@@ -193,19 +213,26 @@ class Predictor:
 
     def checked(
         self,
-        image: ImageLike,
+        image: ImageLike | None,
         boxes: ArrayLike | None = None,
         labels: Labels | None = None,
         scores: ArrayLike | None = None,
         box_format: BoxFormat | None = None,
         first_class: int = 1,
+        size: Sequence[int] | None = None,
     ) -> GivenImage:
         """Read and check the arguments of `graph`, so that one bad image does not spoil its batch."""
-        given, count = GivenImage(rgb_image(image)), None
+        if image is not None and size is None:
+            given, count = GivenImage(pixels := rgb_image(image), pixels.size), None
+        elif image is None and size is not None:
+            self.check_without_images(has_labels=boxes is not None and labels is not None)
+            given, count = GivenImage(None, checked_size(as_numpy(size))), None
+        else:
+            raise UserError("give either an image or its `size`, but not both")
         if not self.takes_boxes:
             return given
         if boxes is not None:
-            corners = torch.tensor(checked_boxes(as_numpy(boxes), given.image.size, box_format)).float()
+            corners = torch.tensor(checked_boxes(as_numpy(boxes), given.size, box_format)).float()
             given, count = replace(given, boxes=corners), len(corners)
         if labels is not None and self.takes_labels:
             if (values := as_numpy(labels)).shape != (count,):
@@ -225,7 +252,7 @@ class Predictor:
     def graphs_of_batch(self, batch: Sequence[GivenImage]) -> list[SceneGraph]:
         """Return the graph of each image. A graph does not depend on the other images of the batch."""
         batch = self._with_detections(batch)
-        preprocessed = [self.model.detector.prepare(given.image, given.image.size) for given in batch]
+        preprocessed = [self.model.detector.prepare(given.image, given.size) for given in batch]
         graphs = {}
         for rows in rows_by_shape(image.pixels for image in preprocessed):
             for row, maps in zip(
@@ -239,10 +266,13 @@ class Predictor:
         """Let the hub detector find the objects of the images that have no boxes."""
         completed, rows = list(batch), [row for row, given in enumerate(batch) if given.boxes is None]
         if self.detector and self._detected_labels and rows:
-            detections = self.detector.detect_unmatched([batch[row].image for row in rows])
+            detections = self.detector.detect_unmatched(
+                [image for row in rows if (image := batch[row].image)]
+            )
             for row, (found, labels) in zip(rows, map(self._detected_labels.of, detections), strict=True):
                 completed[row] = GivenImage(
                     batch[row].image,
+                    batch[row].size,
                     found.boxes,
                     labels if self.takes_labels else None,
                     found.scores,
@@ -285,7 +315,7 @@ class Predictor:
             return graph
         return with_given_labels(graph, given.boxes, given.labels, classes.tolist(), given.scores)
 
-    def _apply_rules(self, graph: SceneGraph, image: Image) -> SceneGraph:
+    def _apply_rules(self, graph: SceneGraph, image: Image | None) -> SceneGraph:
         """Choose each pair's predicate, and the pairs to draw.
 
         The rules limit which predicates a generator may choose. A user's own correction may choose any.
@@ -293,7 +323,7 @@ class Predictor:
         if isinstance(self.generator, Generator):
             graph = replace(graph, chosen_columns=self.rules.refined(graph.uncorrected, graph.corrected))
         is_confident = confident_pairs(graph, self.rules)
-        if self.pixel_check:
+        if self.pixel_check and image:
             is_confident[self.pixel_check.contradicted(image, graph, np.flatnonzero(is_confident))] = False
         return replace(graph, is_confident=is_confident)
 

@@ -29,7 +29,7 @@ from sbg.settings import DEFAULT_CONFIG, Settings, load_settings
 from sbg.train_bgan import load_generators
 
 if TYPE_CHECKING:
-    from sbg.evaluate.figures.plot import Plot
+    from sbg.evaluate.figures.plot import Drawing, Plot
 
 
 def cache_with_current_generators(project: Project) -> Cache:
@@ -65,7 +65,7 @@ def require_replaceable_results(project: Project) -> None:
     replaceable_results(settings.results, "test", True, cache or settings.cache, model, owner)
 
 
-def plot_examples(project: Project, plot: "Plot", images: Sequence[str]) -> list[str]:
+def plot_examples(project: Project, plot: "Plot", images: Sequence[str]) -> "Drawing":
     """Draw the examples on the project's images, with the boxes from the settings' cache."""
     cache, split = current_cache(project), next(iter(plot.loaded.values())).split
     is_own = is_own_cache(project.settings, cache)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sbg.errors import UserError
+from sbg import UserError
+from sbg.datasets.synthetic import write_scenes
 from sbg.predict import load_predictor
+from support.settings import edit_settings
 from tests.datasets.writers import write_json
 from tests.models.detectors.hub_models import save_detector
 
@@ -97,3 +99,20 @@ def test_the_further_frames_of_an_animation_are_named(sbg):
     output = sbg("predict", "photos", "--boxes", "boxes.json", "--no-draw")
     assert output.count("Only the first frame of this file is used") == 1
     assert "b.png: Only the first frame" in output
+
+
+def test_only_what_reads_no_pixels_works_without_the_image(sgcls_project, tmp_path, sbg):
+    given = {"boxes": [[5, 5, 40, 40], [20, 30, 90, 80]], "labels": [1, 2], "size": (128, 128)}
+    with pytest.raises(UserError, match="the model transformer reads pixels"):
+        load_predictor(sgcls_project / "sbg.toml").graph(**given)
+
+    config = tmp_path / "sbg.toml"
+    sbg("init", write_scenes(tmp_path / "data", 12, 4, 2), "--backbone", "tiny", "--config", config)
+    edit_settings({"model.pixels": False, "train.iterations": 2, "extract.features": "backbone"}, config)
+    for command in ("train-sgg", "extract", "train-bgan --iterations 2"):
+        sbg(*command.split(), "--config", config)
+    with pytest.raises(UserError, match="sbg-balanced reads pixels"):
+        load_predictor(config, strength=1).graph(**given)
+    plain = load_predictor(config, corrected=False)
+    with_image = plain.graph(Image.new("RGB", (128, 128)), given["boxes"], given["labels"])
+    assert plain.graph(**given).as_json() == with_image.as_json()

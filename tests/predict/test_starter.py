@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from sbg import starter
+from sbg import UserError, starter
 from sbg.cache_schema import Lineage
 from sbg.datasets import image_digests, load_dataset
 from sbg.models.detectors import matched
@@ -214,3 +214,24 @@ def test_it_cannot_be_scored_on_images_that_it_has_met(shared, sbg, refused):
     Path("model.safetensors").unlink()
     Path("model.safetensors").symlink_to(starter.MODEL)
     assert "part of sbg" in refused("train-sgg", "--force", "--iterations", 1)
+
+
+def test_boxes_and_a_size_need_no_image(sbg, refused, monkeypatch):
+    given = {"boxes": [RIDER, HORSE], "labels": ["person", "horse"]}
+    expected = load_predictor(pixel_check=False).graph("photo.jpg", **given).as_json()
+    monkeypatch.setattr(matched, "load_hub_detector", None)
+    predictor = load_predictor(task="predcls")
+    assert predictor.graph(size=(640, 480), **given).as_json() == expected
+    for arguments, cause in [
+        (given, "either an image or its `size`"),
+        (given | {"size": (640.5, 480)}, "two whole numbers"),
+        ({"size": (640, 480)}, "give their boxes and labels"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            predictor.graph(**arguments)
+
+    entries = {"a/absent.jpg": given | {"width": 640, "height": 480}, "other": given}
+    assert "'other' has no `width`" in refused("predict", "--boxes", write_json(Path("boxes.json"), entries))
+    assert read("graphs/absent.json")["relations"] == expected["relations"]
+    assert Path("graphs/absent.graph.png").is_file()
+    assert "Missing argument" in refused("predict")

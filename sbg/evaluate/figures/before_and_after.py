@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 
 from sbg.cache_schema.images import AnnotatedImage
-from sbg.evaluate.figures.style import short_label
+from sbg.evaluate.figures.style import NotebookFigure, short_label
 from sbg.evaluate.results import Results
 from sbg.metrics.scores import Scores
 
@@ -76,7 +76,7 @@ def before_and_after(
             panel_width * min(0.7, max(panel.image.size[1] / panel.image.size[0] for panel in line))
         )
         heights.append(line_height * (1 + max(panel.text_lines for panel in line)))
-    figure = Figure(figsize=(width, sum(heights)))
+    figure = NotebookFigure(figsize=(width, sum(heights)))
     grid = figure.add_gridspec(
         len(heights),
         columns,

@@ -13,7 +13,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sbg.evaluate.figures.style import colours_of, short_label
+from sbg.evaluate.figures.style import NotebookFigure, colours_of, short_label
 from sbg.evaluate.records import labels_of
 from sbg.evaluate.tables.rows import Row
 from sbg.evaluate.text import one_line
@@ -30,7 +30,7 @@ def tradeoff(rows: Sequence[Row], k: int, width: float) -> Figure:
     results = rows[0].results
     pooled, by_predicate, blended = results.family.columns
     keys = [(pooled, k), (by_predicate, k)]
-    figure = Figure(layout="constrained")
+    figure = NotebookFigure(layout="constrained")
     axes, colours = figure.subplots(), _colours(rows, by_family=True)
     marks: list[Artist] = []
     for row, marker in zip(rows, cycle(_MARKERS), strict=False):
@@ -80,7 +80,7 @@ def per_predicate(rows: Sequence[Row], k: int, width: float, baselines: Mapping[
     # A predicate needs the height of a line for its name, and some room for each of its bars.
     room = int((width - 0.6) / max(1.1 * font_inches, 0.04 * len(rows)))
     panels = np.array_split(np.arange(len(bins)), -(-len(bins) // max(room, 1)))
-    figure, colours = Figure(layout="constrained"), list(_colours(rows).values())
+    figure, colours = NotebookFigure(layout="constrained"), list(_colours(rows).values())
     all_axes = figure.subplots(len(panels), squeeze=False, sharey=True)[:, 0]
     for axes, panel in zip(all_axes, panels, strict=True):
         bars = _grouped_bars(axes, heights[:, panel], colours)
@@ -112,7 +112,10 @@ def training(trained: Sequence[Method], width: float) -> Figure:
             losses = history.set_index("iteration") if "iteration" in history else history
             for name in losses:
                 curves[method.name][str(name)].append(losses[name].dropna().reset_index().to_numpy())
-    figure, colours = Figure(figsize=(width, 2.3 * len(curves)), layout="constrained"), colours_of(curves)
+    figure, colours = (
+        NotebookFigure(figsize=(width, 2.3 * len(curves)), layout="constrained"),
+        colours_of(curves),
+    )
     rows = figure.subfigures(len(curves), squeeze=False).flat
     for row, (label, panels) in zip(rows, curves.items(), strict=True):
         row.suptitle(short_label(label))

@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from PIL import Image
 
 from sbg.cache_schema import Cache
+from sbg.conventions import require_choice
 from sbg.corrections import Dlfe, LogitAdjust, Uncorrected
 from sbg.corrections.names import DEFAULT_GENERATOR
 from sbg.errors import UserError
 from sbg.evaluate.figures import charts
 from sbg.evaluate.figures.before_and_after import Comparison, before_and_after
-from sbg.evaluate.figures.style import FORMATS, POINTS_PER_INCH, render
+from sbg.evaluate.figures.style import FORMATS, POINTS_PER_INCH, render, styled
 from sbg.evaluate.results import Results
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, rows_called, table_rows
@@ -27,47 +29,60 @@ _FONT_SIZE = 7
 _IMAGES = 2
 
 
+class Drawing(NamedTuple):
+    """A function that draws a figure, and the notes on that figure."""
+
+    draw: Callable[[], Figure]
+    notes: list[str]
+
+    def write(self, out: Path) -> None:
+        """Write the figure as PDF, SVG or PNG, as the ending of `out` says."""
+        if (file_format := out.suffix.lower().removeprefix(".")) not in FORMATS:
+            raise UserError(
+                f"{out}: sbg writes figures as PDF, SVG or PNG; give a name that ends in .pdf, .svg or .png"
+            )
+        require_replaceable([out], "choose another file with --out")
+        data, has_all_characters = render(self.draw, file_format, _FONT_SIZE)
+        if not has_all_characters and file_format != "svg":
+            raise UserError(
+                f"{out}: the figure's font lacks some characters of the names; "
+                "write an SVG file, or change the names with --rename"
+            )
+        with replacing(out) as scratch:
+            scratch.write_bytes(data)
+
+
 @dataclass(frozen=True)
 class Plot:
-    """The options of `sbg plot`. Each method writes one kind of figure and returns the notes on that figure.
+    """The options of `sbg plot`. Each method returns the `Drawing` of one kind of figure.
 
     Attributes:
         loaded: the results, by their folders.
-        out: the file to write. Its ending chooses PDF, SVG or PNG.
         rows, rename, baseline: the same as in a table's `Selection`.
         k: the K of the recalls. The default is 100, or 1 if the results have only accuracy metrics.
         width: the width of the figure in points. The text has the right size at that width.
     """
 
     loaded: Mapping[Path, Results]
-    out: Path
     rows: Sequence[str] = ()
     rename: Sequence[str] | Mapping[str, str] = ()
     baseline: str | None = None
     k: int | None = None
     width: float = COLUMN_WIDTH
 
-    def __post_init__(self) -> None:
-        if self._format not in FORMATS:
-            raise UserError(
-                f"{self.out}: sbg writes figures as PDF, SVG or PNG; "
-                "give a name that ends in .pdf, .svg or .png"
-            )
-        require_replaceable([self.out], "choose another file with --out")
-
-    def tradeoff(self) -> list[str]:
+    def tradeoff(self) -> Drawing:
         """Draw R against mR. By default, rows at other strengths are left out, as they lie on the curves."""
         rows = self._chosen(default=lambda row: row.key.strength is None)
         k = self._checked_k(rows)
-        notes = self._write(lambda: charts.tradeoff(rows, k, self._inches), rows)
+        notes = self._notes(rows)
         if lacking := [str(folder) for folder, results in self.loaded.items() if not results.curves]:
             notes.append(
                 f"The results in {', '.join(lacking)} have no curves of R against mR, "
                 "so only their points are drawn. To get the curves, run `sbg eval` without --no-report."
             )
-        return notes
+        return Drawing(lambda: charts.tradeoff(rows, k, self._inches), notes)
 
-    def per_predicate(self) -> list[str]:
+    def per_predicate(self) -> Drawing:
         """Draw each predicate's recall, or its difference from the baseline."""
         rows, baselines = self._chosen(default=is_shown_by_predicate), {}
         if self.baseline:
@@ -83,14 +98,14 @@ class Plot:
             rows = list(baselines)
         drawn = [*dict.fromkeys([*rows, *baselines.values()])]
         k = self._checked_k(drawn)
-        return self._write(lambda: charts.per_predicate(rows, k, self._inches, baselines), drawn)
+        return Drawing(lambda: charts.per_predicate(rows, k, self._inches, baselines), self._notes(drawn))
 
     def examples(
         self,
-        cache: Cache,
+        cache: Cache | Path | str,
         images: Sequence[str] = (),
         find_image: Callable[[str], Image.Image | None] | None = None,
-    ) -> list[str]:
+    ) -> Drawing:
         """Draw images with the predicates of the baseline and of one row, each with its first seed.
 
         Args:
@@ -113,6 +128,7 @@ class Plot:
                 "an older sbg wrote these results, and did not save the predicted predicates; "
                 "run `sbg eval` again"
             )
+        cache = cache if isinstance(cache, Cache) else Cache(cache)
         annotated = {image.image_id: image for image in cache.annotations(results.split)}
         is_same = cache.manifest(results.split).ground_truth == results.ground_truth_digest
         if not is_same or tuple(annotated) != results.ground_truth.image_ids:
@@ -136,9 +152,7 @@ class Plot:
             ids += found
         ids = ids or comparison.most_improved(_IMAGES)
         shown = [(annotated[key], find_image(key) if find_image else None) for key in ids]
-        notes = self._write(
-            lambda: before_and_after(comparison, shown, cache.header.classes, self._inches), [baseline, row]
-        )
+        notes = self._notes([baseline, row])
         if not images:
             notes.append(
                 f"The images {all_listed(ids)} are those that {row.method} improves most, "
@@ -146,11 +160,7 @@ class Plot:
             )
         if absent := [image.image_id for image, picture in shown if picture is None]:
             notes.append(f"No picture was found for {all_listed(absent)}, so only the boxes are drawn.")
-        return notes
-
-    @property
-    def _format(self) -> str:
-        return self.out.suffix.lower().removeprefix(".")
+        return Drawing(lambda: before_and_after(comparison, shown, cache.header.classes, self._inches), notes)
 
     @property
     def _inches(self) -> float:
@@ -185,16 +195,21 @@ class Plot:
                 )
         return k
 
-    def _write(self, draw: Callable[[], Figure], rows: Sequence[Row]) -> list[str]:
-        data, has_all_characters = render(draw, self._format, _FONT_SIZE)
-        if not has_all_characters and self._format != "svg":
-            raise UserError(
-                f"{self.out}: the figure's font lacks some characters of the names; "
-                "write an SVG file, or change the names with --rename"
-            )
-        with replacing(self.out) as scratch:
-            scratch.write_bytes(data)
+    def _notes(self, rows: Sequence[Row]) -> list[str]:
         return [*warnings_of(rows), *caveats_of(dict.fromkeys(rows, ())), *omissions_of(self.loaded)]
+
+
+def figure_of(results: Results, figure: str, **options: Any) -> Figure:
+    """Draw the figure that `Results.plot` describes."""
+    require_choice("figure", figure, ("tradeoff", "per-predicate", "examples"))
+    of_examples = {name: options.pop(name) for name in ("cache", "images", "find_image") if name in options}
+    if (figure == "examples") != ("cache" in of_examples):
+        raise UserError(
+            "the figure `examples` needs the `cache` that was scored, and no other figure takes it"
+        )
+    plot = Plot({Path(): results}, **options)
+    with styled(_FONT_SIZE):
+        return getattr(plot, figure.replace("-", "_"))(**of_examples).draw()
 
 
 def is_shown_by_predicate(row: Row) -> bool:

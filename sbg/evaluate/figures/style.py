@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import cycle
 from typing import Any
 
@@ -41,12 +42,26 @@ FORMATS = tuple(_METADATA)
 _BASELINE_COLOURS = {"none": "#777777", "logit-adjust": "#e69f00", "dlfe": "#009e73", "reweight": "#0072b2"}
 _OTHER_COLOURS = ("#d55e00", "#cc79a7", "#56b4e9", "#000000", "#882255", "#999933")
 _LONGEST_LABEL = 26
+_NOTEBOOK_DPI = 200
+
+
+class NotebookFigure(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(file := io.BytesIO(), format="png", dpi=_NOTEBOOK_DPI)
+        return file.getvalue()
+
+
+def styled(font_size: float) -> AbstractContextManager[None]:
+    """Return the context in which figures are drawn."""
+    return mpl.rc_context(_STYLE | {"font.size": font_size})
 
 
 def render(draw: Callable[[], Figure], file_format: str, font_size: float) -> tuple[bytes, bool]:
     """Return the bytes of the figure that `draw` makes, and whether the font had all of its characters."""
     file = io.BytesIO()
-    with mpl.rc_context(_STYLE | {"font.size": font_size}), warnings.catch_warnings(record=True) as caught:
+    with styled(font_size), warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
         draw().savefig(file, format=file_format, metadata=_METADATA[file_format], dpi=300)

@@ -132,9 +132,12 @@ class Detector(nn.Module, ABC):
         return self.transform.pad(self.transform.resized_size(original_size))
 
     def prepare(self, image: Image | None, original_size: Size) -> PreprocessedImage:
-        """Resize, normalise and pad an RGB image on the CPU. Several threads may call this at once."""
-        assert image is not None, "this detector needs pixels"
-        return self.transform.apply(image, self.transform.resized_size(original_size))
+        """Resize, normalise and pad an RGB image on the CPU. Several threads may call this at once.
+
+        Without `image`, only the sizes are prepared, for a model that reads no pixels.
+        """
+        size = self.transform.resized_size(original_size)
+        return self.transform.apply(image, size) if image else PreprocessedImage(None, size, original_size)
 
     @abstractmethod
     def feature_maps(self, pixels: Tensor) -> list[Tensor]:
