@@ -243,7 +243,7 @@ def test_quoted_rows_are_marked_and_never_compete(root, runs, sbg, tmp_path, tex
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "cannot be read as CSV"),
+        ("", "it is empty"),
         ("method,R@50\na,5\n", "lacks the column model"),
         ("model,method,R@50\n", "no line below"),
         ("model,method,M@50\na,b,5\n", "'M@50' is not known"),

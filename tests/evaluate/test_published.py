@@ -42,6 +42,7 @@ def last_values():
         ("PREDCLS R@50 / R@100", "60.1/62"),
         ("R@100/50 (PredCLS)", "62.0 / 60.1"),
         ("Predicate Classification: R @ 50 (%),pred-cls_r@100↑", "60.1%,**62.0**"),
+        ("R@50,R@100", "6.01E+01,6.2e1"),
         ("R@20/50/100", "- / 60.1 / ~62.0"),
         ("R@50,R@100,SGGen R@50", '"60.1 ±0.3 [59.0, 61.2] (+1.2*)",62.0†,n/a'),
     ],
@@ -77,12 +78,13 @@ def test_values_that_the_table_does_not_show_are_named(table, sbg):
     ("text", "cause"),
     [
         ("model,method,source,R@50,mR@50\na,b,60,20\n", "do not match the 5 headings"),
+        ("Table 1\nmodel,method,R@50\na,b,60\n", "its first line is 'Table 1'"),
         ("model;method;R@50;mR@50\na;b;60\n", "do not match the 4 headings"),
         ("model,method,R@50,\na,b,60,20\n", "do not match the 3 headings"),
         ("model,method,R@50,rare-mR@50\na,b,60,20\n", "'rare-mR@50' is not known"),
         ("model,method,R@50,Year\na,b,60,2020\n", "'Year' is not known"),
-        ("model,method,R@50/100\na,b,60\n", "one value for each K"),
-        ("model,method,R@50\na,b,60 / 62\n", "one value for each K"),
+        ("model,method,R@50/100\na,b,60\n", "one number for each K"),
+        ("model,method,R@50\na,b,60 / 62\n", "one number for each K"),
         ("model,method,R@50/100,r@100\na,b,60 / 62,62\n", "twice"),
         ("model,method,R@50\na,b,-5\n", "give a percentage"),
         (

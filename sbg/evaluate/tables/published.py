@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection
 from decimal import Decimal
 from pathlib import Path
@@ -27,7 +28,9 @@ _SYNONYMS = {"zsr": "zR", "ngzsr": "ng-zR"}
 _HEADING = re.compile(r"(?P<metric>[^@]+)@\s*(?P<ks>\d+(?:\s*/\s*(?:(?P=metric)@\s*)?\d+)*)[\s↑(%)]*")
 # No percentage has a separator of thousands, so a comma is a decimal comma. A spread, an interval or a
 # difference may follow the number.
-_VALUE = re.compile(r"\**(~?)(\d*[.,]?\d+)\s*%?[*†‡]*\s*(?:±\s*[\d.,]+)?\s*(?:\[.*\])?\s*(?:\(.*\))?")
+_VALUE = re.compile(
+    r"\**(~?)(\d*[.,]?\d+(?:[eE][+-]?\d\d?)?)\s*%?[*†‡]*\s*(?:±\s*[\d.,]+)?\s*(?:\[.*\])?\s*(?:\(.*\))?"
+)
 _EMPTY_CELLS = ("", "-", "--", "–", "—", "−", "n/a")
 
 
@@ -50,8 +53,6 @@ def read_published(path: Path | str, tasks: Collection[str], metrics: Collection
         metrics: the metrics that the table could show. A heading must name one of them.
     """
     headings, lines = _read_lines(path)
-    if not {"model", "method"} <= set(map(_letters, headings)):
-        raise UserError(f"{path} lacks the column model or the column method; {_FORM}")
     labels = {_LABELS[_letters(text)]: text for text in headings if _letters(text) in _LABELS}
     columns = {
         text: _columns(path, text, tasks, metrics)
@@ -76,24 +77,30 @@ def read_published(path: Path | str, tasks: Collection[str], metrics: Collection
 def _read_lines(path: Path | str) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the other lines, without empty lines and empty columns."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig").lstrip("\n")
-        # Spreadsheets in many countries write semicolons.
-        separator = csv.Sniffer().sniff(text.partition("\n")[0], delimiters=",;\t").delimiter
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        headings, *lines = (cells for line in reader if any(cells := [" ".join(x.split()) for x in line]))
+        text = unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig")).lstrip("\n")
     except UnicodeDecodeError:
         raise UserError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-    except (ValueError, csv.Error) as error:
+    # Spreadsheets in many countries write semicolons.
+    separator = max(",;\t", key=text.partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        headings, *lines = [
+            cells for line in reader if any(cells := [" ".join(x.split()) for x in line])
+        ] or [[]]
+    except csv.Error as error:
         raise UserError(f"{path} cannot be read as CSV ({error}); {_FORM}") from None
+    if not {"model", "method"} <= set(map(_letters, headings)):
+        first = f"its first line is {separator.join(headings)[:80]!r}" if headings else "it is empty"
+        raise UserError(f"{path} lacks the column model or the column method, because {first}; {_FORM}")
     named = [index for index, heading in enumerate(headings) if heading]
-    for line in lines if {"model", "method"} <= set(map(_letters, headings)) else ():
+    for line in lines:
         if len(line) <= named[-1] or any(cell for index, cell in enumerate(line) if index not in named):
             raise UserError(
                 f"{path} cannot be read as CSV, because the cells of the line {separator.join(line)!r} "
                 f"do not match the {len(named)} headings; give each line one cell for each heading, "
                 f"even if the cell is empty, and put a cell that holds {separator!r} in double quotes"
             )
-    return [headings[index] for index in named], [[line[i] for i in named if i < len(line)] for line in lines]
+    return [headings[index] for index in named], [[line[i] for i in named] for line in lines]
 
 
 def _letters(text: str) -> str:
@@ -144,7 +151,7 @@ def _row(
             continue
         if len(parts := [part.strip() for part in cell.split("/")]) != len(wanted):
             raise UserError(
-                f"{place} {cell!r} for {heading}; give one value for each K, or - for a missing one"
+                f"{place} {cell!r} for {heading}; give one number for each K, or - for a missing one"
             )
         for column, part in zip(wanted, parts, strict=True):
             if part in _EMPTY_CELLS:
