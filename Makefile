@@ -38,8 +38,8 @@ starter: $(READY)
 	cd $(STARTER) && export OMP_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" \
 		&& sbg init data --splits data/split-all.json --detector none \
 		&& sbg train-sgg && sbg extract && sbg train-bgan --set region=none --set calibrate=false && sbg eval
-	cp $(STARTER)/model.safetensors sbg/starter/model.safetensors
-	cp $(STARTER)/cache.zarr/generators/sbg-balanced-seed0.safetensors sbg/starter/generator.safetensors
+	cp $(STARTER)/model.safetensors sbg/models/starter/model.safetensors
+	cp $(STARTER)/cache.zarr/generators/sbg-balanced-seed0.safetensors sbg/models/starter/generator.safetensors
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -20,8 +20,8 @@ from torch import nn
 
 from benchmarks.extract_plain import PlainLoop
 from sbg.cache_schema import Cache, Projection, SplitWriter
+from sbg.core.devices import describe_device, exact_convolutions, pick_device
 from sbg.datasets import BACKGROUND, Dataset, Scene
-from sbg.devices import describe_device, exact_convolutions, pick_device
 from sbg.extract import stage
 from sbg.models import RelationConfig, SceneGraphModel
 from sbg.models.detectors.config import Selection

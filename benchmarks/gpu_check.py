@@ -29,9 +29,9 @@ from benchmarks import detector_memory, extract
 from benchmarks.generated_cache import write_cache
 from benchmarks.train_bgan import seconds, time_plain_algorithm
 from sbg import cli
+from sbg.core.devices import describe_device, pick_device
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
-from sbg.devices import describe_device, pick_device
 from sbg.evaluate import evaluate
 from sbg.settings import load_settings, save_settings
 from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_bgan, train_generator

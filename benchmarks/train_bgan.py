@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.extract import draw_scene, random_model, time_plain_loop
 from benchmarks.generated_cache import write_cache
-from sbg.devices import pick_device
+from sbg.core.devices import pick_device
 from sbg.train_bgan import PaperRecipe, train_generator
 from support.plain_algorithm import PlainAlgorithm, default_batches, untrained
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sbg.cache_schema import Cache, CacheError
-    from sbg.classifier import train_classifier_correction
+    from sbg.core.errors import UserError
+    from sbg.core.training_log import tensorboard
     from sbg.corrections import Correction, fitting_splits
-    from sbg.errors import UserError
     from sbg.importing.writer import CacheWriter
     from sbg.metrics.recall import SceneGraphRecall
     from sbg.pairs import Pairs
     from sbg.settings import load_settings
     from sbg.train_bgan import load_generator
-    from sbg.training_log import tensorboard
+    from sbg.train_bgan.classifier import train_classifier_correction
 
 __all__ = [
     "Cache",
@@ -39,12 +39,12 @@ _HOMES = {
     "Correction": "corrections",
     "Pairs": "pairs",
     "SceneGraphRecall": "metrics.recall",
-    "UserError": "errors",
+    "UserError": "core.errors",
     "fitting_splits": "corrections",
     "load_generator": "train_bgan",
     "load_settings": "settings",
-    "tensorboard": "training_log",
-    "train_classifier_correction": "classifier",
+    "tensorboard": "core.training_log",
+    "train_classifier_correction": "train_bgan.classifier",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 
 # In the order of a user's work. The modules import torch only inside their commands.
 _COMMANDS = {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sbg.cache_schema import Header, Part
 from sbg.cache_schema.header import ScoreKind
-from sbg.errors import NO_LOGITS, CannotFitError
+from sbg.core.errors import NO_LOGITS, CannotFitError
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.errors import UserError
 from sbg.corrections import Correction
-from sbg.errors import UserError
 from sbg.evaluate import Results
 from sbg.project.check import Outdated, current_cache, outdated, why_out_of_date
 from sbg.project.generators import configured_recipe

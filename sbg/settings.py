@@ -16,10 +16,9 @@ from pydantic import (
     ValidationError,
 )
 
-from sbg.boxes import BoxFormat
-from sbg.errors import UserError
-from sbg.files import replacing
-from sbg.legacy.settings import upgraded_settings
+from sbg.core.boxes import BoxFormat
+from sbg.core.errors import UserError
+from sbg.core.files import replacing
 
 SETTINGS_VERSION = 1
 DEFAULT_CONFIG = Path("sbg.toml")
@@ -38,6 +37,22 @@ Seed = Annotated[int, Field(ge=0, le=2**32)]
 _SECTIONS = ("data", "detector", "model", "train", "extract", "bgan")
 # The sections whose entries are also options of a command.
 _OPTION_SECTIONS = ("train", "extract")
+
+
+def _upgraded(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the contents of a settings file, with the earlier `rtpb = true` as `debias = "rtpb"`."""
+    train = fields.get("train")
+    if not isinstance(train, dict) or not isinstance(train.get("rtpb"), bool):
+        return fields
+    train = dict(train)
+    if train.pop("rtpb"):
+        if train.get("debias", "none") not in ("none", "rtpb"):
+            raise UserError(
+                f"train.rtpb and train.debias = {train['debias']!r} ask for two methods; "
+                "remove one of the two entries"
+            )
+        train["debias"] = "rtpb"
+    return fields | {"train": train}
 
 
 class Section(BaseModel):
@@ -339,7 +354,7 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
     if fields.get("version", SETTINGS_VERSION) != SETTINGS_VERSION:
         raise UserError(f"{path}: version {fields['version']} comes from a newer sbg; upgrade sbg")
     try:
-        settings = Settings.model_validate(upgraded_settings(fields))
+        settings = Settings.model_validate(_upgraded(fields))
     except ValidationError as error:
         raise UserError(f"{path}: {_first_problem(error)}; fix that entry") from None
     except UserError as error:

@@ -6,8 +6,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from sbg.core.devices import pick_device
 from sbg.datasets import Scene
-from sbg.devices import pick_device
 from sbg.models.detectors.base import PreprocessedImage
 from sbg.models.detectors.trunks import Trunk
 from sbg.settings import Settings

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from sbg import Cache, Pairs, fitting_splits
-from sbg.ablate import ablate, stage
-from sbg.ablate.variants import TABLES
 from sbg.commands.ablate import TABLE_NAMES
+from sbg.commands.ablations import ablate, stage
+from sbg.commands.ablations.variants import TABLES
 from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import Results, evaluate
 from sbg.settings import Settings

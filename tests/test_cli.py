@@ -20,7 +20,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_stages_2_and_3_load_nothing_of_stage_1():
-    loaded = modules_after("import sbg.ablate, sbg.evaluate, sbg.train_bgan")
+    loaded = modules_after("import sbg.commands.ablations, sbg.evaluate, sbg.train_bgan")
     assert not loaded & {"torchvision", "timm", "sbg.models", "sbg.datasets"}
 
 

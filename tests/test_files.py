@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from sbg.files import replacing, replacing_together
-from sbg.weight_files import save_tensors
+from sbg.core.files import replacing, replacing_together
+from sbg.core.weight_files import save_tensors
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -29,7 +29,7 @@ def test_weights_get_the_permissions_of_any_new_file(tmp_path):
 KILLED = """
 import os, sys
 from pathlib import Path
-from sbg.files import replacing_together
+from sbg.core.files import replacing_together
 with replacing_together(Path(sys.argv[1]), ["table.csv"]) as scratch:
     (scratch / "table.csv").write_text("half")
     os._exit(0)

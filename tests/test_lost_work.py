@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 from sbg import Cache, load_generator, load_settings
 from sbg.cli import main
+from sbg.core.errors import UserError
 from sbg.datasets.synthetic import write_scenes
-from sbg.errors import UserError
 from sbg.evaluate import Results, evaluate
 from sbg.train_bgan import train_bgan
 from support.settings import edit_settings

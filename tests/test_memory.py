@@ -8,7 +8,7 @@ import pytest
 FRAGMENTING_LOOP = """
 import re, sys
 import numpy as np
-from sbg.memory import releasing_freed_memory
+from sbg.core.loops import releasing_freed_memory
 
 sizes = range(100_000, 120_000, 1000)
 untouched = []

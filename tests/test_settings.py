@@ -1,6 +1,6 @@
 import pytest
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.settings import Settings, load_settings, save_settings
 
 

@@ -4,8 +4,8 @@ import signal
 import pytest
 import torch
 
-from sbg.errors import UserError
-from sbg.weight_files import ResumeFile, load_tensors, read_metadata, save_tensors
+from sbg.core.errors import UserError
+from sbg.core.weight_files import ResumeFile, load_tensors, read_metadata, save_tensors
 
 STATE = {"step": torch.arange(10_000.0)}
 

@@ -8,7 +8,7 @@ from sbg.cache_schema.part import ImageRecord, Part
 from sbg.cache_schema.record import make_record
 from sbg.cache_schema.split_writer import SplitWriter
 from sbg.cache_schema.tables import FrequencyTable, Projection, TrainingStatistics
-from sbg.errors import CacheError, DamageError
+from sbg.core.errors import CacheError, DamageError
 
 __all__ = [
     "Cache",

@@ -22,18 +22,14 @@ from zarr.storage import MemoryStore
 
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
-from sbg.errors import DamageError
+from sbg.core.digests import digest
+from sbg.core.errors import DamageError
 
 METADATA_KEY = "zarr.json"
 TABLES = "tables"
 PART_NAME = re.compile(r"part-\d+-[0-9a-f]+")
 BUNDLE_NAME = re.compile(rf"{PART_NAME.pattern}|{TABLES}-[0-9a-f]+")
 _CHUNK_BYTES = 64 << 20
-
-
-def digest(value: Any) -> str:
-    """Return a short digest of any value that JSON can hold."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def group_metadata(attributes: Mapping[str, Any]) -> bytes:

@@ -15,7 +15,6 @@ from sbg.cache_schema.bundle import (
     METADATA_KEY,
     TABLES,
     Bundle,
-    digest,
     group_metadata,
     read_attributes,
     write_bundle,
@@ -32,7 +31,8 @@ from sbg.cache_schema.part import FEATURE_ARRAYS, Array, Part
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.store import Store
 from sbg.cache_schema.tables import FrequencyTable, Projection
-from sbg.errors import CacheError, DamageError
+from sbg.core.digests import digest
+from sbg.core.errors import CacheError, DamageError
 
 Model = TypeVar("Model", bound=BaseModel)
 

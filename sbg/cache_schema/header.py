@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.lineage import Lineage
+from sbg.core.digests import digest
 
 FORMAT_VERSION = 4
 """The newest format version. Only a cache whose train split came from annotations gets this version."""

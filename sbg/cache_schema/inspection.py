@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 from sbg.cache_schema.bundle import Bundle
 from sbg.cache_schema.cache import Cache
+from sbg.cache_schema.generator_file import decode_generator
 from sbg.cache_schema.header import Manifest
-from sbg.cache_schema.weights import decode_generator
-from sbg.errors import CacheError
+from sbg.core.errors import CacheError
 
 
 def describe_cache(cache: Cache) -> list[str]:

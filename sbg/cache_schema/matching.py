@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.part import Array
+from sbg.core.boxes import MATCH_IOU, inclusive_iou
 
 _MATCHES_AT_ONCE = 1 << 24
 

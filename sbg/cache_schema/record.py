@@ -8,8 +8,8 @@ import xxhash
 from sbg.cache_schema.header import Header, Task
 from sbg.cache_schema.matching import label_pairs, match_detections, match_given
 from sbg.cache_schema.part import COLUMNS, RAGGED_LEVELS, Array, ImageRecord
-from sbg.conventions import option
-from sbg.errors import CacheError
+from sbg.core.conventions import option
+from sbg.core.errors import CacheError
 
 _AXIS_LENGTHS = {"width_height": 2, "corner": 4, "triplet": 3, "end": 2}
 

@@ -15,7 +15,7 @@ from sbg.cache_schema.header import Coverage, Manifest
 from sbg.cache_schema.images import unpack_images
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import COLUMNS, Array, Part
-from sbg.errors import CacheError, DamageError
+from sbg.core.errors import CacheError, DamageError
 
 PART_BYTES = 128 << 20
 PART_IMAGES = 1024

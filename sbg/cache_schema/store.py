@@ -13,7 +13,7 @@ from zarr.core.buffer import Buffer, default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import LocalStore, ObjectStore
 
-from sbg.errors import CacheError, pip_install
+from sbg.core.errors import CacheError, pip_install
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ def command() -> None:
 def info(cache: str | None, config: Path | None) -> None:
     """Show the model, the splits, the sizes and the generators of a cache."""
     from sbg.cache_schema import Cache, describe_cache
-    from sbg.console import say
+    from sbg.core.console import say
 
     say("\n".join(describe_cache(Cache(optional_settings(config, cache).cache))))
 
@@ -29,7 +29,7 @@ def info(cache: str | None, config: Path | None) -> None:
 def verify(cache: str | None, config: Path | None) -> None:
     """Check every file of a cache, and list damaged files and unfinished splits."""
     from sbg.cache_schema import Cache, verify_cache
-    from sbg.console import progress, say
+    from sbg.core.console import progress, say
 
     opened = Cache(optional_settings(config, cache).cache)
     problems = verify_cache(opened, lambda parts: progress(parts, "Verifying"))

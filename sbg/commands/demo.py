@@ -11,7 +11,7 @@ from sbg.commands.options import FOLDER, show_device
 @click.option("--out", type=FOLDER, default="sbg-demo", show_default=True, help="The project folder to make.")
 def command(out: Path) -> None:
     """Run every stage on synthetic scenes. It downloads nothing."""
-    from sbg.demo import run_demo
+    from sbg.commands.demo_project import run_demo
     from sbg.evaluate.grid import show_results
 
     results = out / "results"

@@ -107,10 +107,10 @@ def command(
     It needs only the cache. It prints a table, and writes CSV files and a report.
     """
     from sbg.cache_schema import Cache
+    from sbg.core.files import require_replaceable
     from sbg.corrections.saving import holds_fit
     from sbg.evaluate.grid import show_results
     from sbg.evaluate.results import split_folder
-    from sbg.files import require_replaceable
     from sbg.project.project import Project
     from sbg.project.scoring import evaluate_project
 

@@ -65,7 +65,7 @@ def command(
     if top and file_format == "eval_results":
         raise click.UsageError("the format eval_results always holds all pairs; leave out --top")
 
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.export import export
     from sbg.project.project import Project
     from sbg.project.scoring import cache_with_current_generators

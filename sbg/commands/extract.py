@@ -70,7 +70,7 @@ def command(
     """
     settings = project_settings(config, cache).override("extract", **options)
 
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.extract import extract
 
     show_device()

@@ -16,7 +16,7 @@ from sbg.commands.options import (
     config_option,
     optional_settings,
 )
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 
 if TYPE_CHECKING:
     from sbg.datasets import Dataset
@@ -171,7 +171,7 @@ def command(
             "give the file, or leave the option out"
         )
 
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.importing import import_annotations, import_results
 
     location = optional_settings(config, cache).cache

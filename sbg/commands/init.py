@@ -179,7 +179,7 @@ def command(data: Path, config: Path | None, **options: Any) -> None:
       psg          PSG's boxes
       vrd          Stanford VRD
     """
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.init import hints, init_project, list_inputs, next_commands, summarise
 
     settings, dataset = init_project(data, config or DEFAULT_CONFIG, **options)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sbg.errors import UserError
-from sbg.training_log import tensorboard
+from sbg.core.errors import UserError
+from sbg.core.training_log import tensorboard
 
 if TYPE_CHECKING:
     from sbg.corrections import Correction
@@ -202,8 +202,8 @@ def method_options(
 
 def show_device() -> None:
     """Print which device will be used. A long command calls this after it has read its settings."""
-    from sbg.console import note
-    from sbg.devices import describe_device
+    from sbg.core.console import note
+    from sbg.core.devices import describe_device
 
     note(describe_device())
 

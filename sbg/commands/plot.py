@@ -104,7 +104,7 @@ def _plot(results: tuple[Path, ...], options: dict[str, Any]) -> "Plot":
 
 
 def _write(drawing: "Drawing", out: Path) -> None:
-    from sbg.console import say
+    from sbg.core.console import say
 
     drawing.write(out)
     for line in [*drawing.notes, f"Wrote {out}"]:

@@ -167,8 +167,8 @@ def command(
     Outside a project it uses the starter model, and a detector that is downloaded once. Folders are searched
     at any depth. A model that reads no pixels needs no IMAGE if --boxes gives each width and height.
     """
-    from sbg.console import note, say
-    from sbg.errors import UserError
+    from sbg.core.console import note, say
+    from sbg.core.errors import UserError
     from sbg.predict import BoxesFile, load_predictor, predict_files
     from sbg.predict.files import list_images
 

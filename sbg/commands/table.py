@@ -73,7 +73,7 @@ from sbg.commands.options import FILE, FOLDER, rename_option, rows_option
 )
 def command(results: tuple[Path, ...], out: Path, width: int, **options: Any) -> None:
     """Join folders that `sbg eval` wrote into one table, as CSV, Markdown and LaTeX."""
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.evaluate.grid import show
     from sbg.evaluate.tables.join import join_results, require_replaceable_table
     from sbg.evaluate.tables.selection import Selection

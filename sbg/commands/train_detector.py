@@ -44,7 +44,7 @@ def command(
     It reports the COCO mAP on val, and enters the weights in the settings file. Run the command again to
     continue a stopped run.
     """
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.settings import set_detector_weights
     from sbg.train_detector import describe_detector, train_detector
 

@@ -38,7 +38,7 @@ def command(
 
     Run the command again to continue a stopped run.
     """
-    from sbg.console import say
+    from sbg.core.console import say
     from sbg.train_sgg import train_sgg
 
     settings = project_settings(config)

@@ -19,19 +19,19 @@ import xxhash
 from torch import Tensor, nn
 
 from sbg.cache_schema import Header
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import CLASSIFIER
+from sbg.core.devices import pick_device
+from sbg.core.digests import digest
+from sbg.core.errors import UserError
+from sbg.core.files import replacing
+from sbg.core.training_log import log_scalars
 from sbg.corrections import saving
 from sbg.corrections.declared import Setting, class_attributes, describe, given_arguments, named_paths
 from sbg.corrections.given import layout_of
 from sbg.corrections.splits import Split
 from sbg.corrections.user_code import UserCode, digest_file
-from sbg.devices import pick_device
-from sbg.errors import UserError
-from sbg.files import replacing
 from sbg.metrics.scorer import Scorer, is_built_in
 from sbg.pairs import Layout, Pairs
-from sbg.training_log import log_scalars
 
 
 class Correction(Scorer):

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from sbg.cache_schema import Header
+from sbg.core.errors import NO_LOGITS, CannotFitError, UserError
 from sbg.corrections.base import Correction
 from sbg.corrections.splits import Split
 from sbg.corrections.tuning import best_on_val
-from sbg.errors import NO_LOGITS, CannotFitError, UserError
 from sbg.pairs import Pairs
 
 Background = Literal["uniform", "zero"]

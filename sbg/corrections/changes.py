@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from sbg.core.loops import long_loop
 from sbg.corrections.base import Correction
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.splits import Split, foreground_rows
-from sbg.loops import long_loop
 from sbg.pairs import Pairs
 
 _STRENGTHS = (0.0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import xxhash
 
-from sbg.cache_schema.weights import digest_tensors
+from sbg.core.digests import digest_tensors
 
 Setting = bool | int | float | str
 """The value of a setting, as a row records it."""

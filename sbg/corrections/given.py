@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbg.conventions import is_common, misfits
-from sbg.errors import UserError
+from sbg.core.conventions import is_common, misfits
+from sbg.core.errors import UserError
 from sbg.pairs import Layout
 
 _FAR_OUTSIDE = 0.1

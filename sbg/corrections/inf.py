@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sbg.cache_schema import Part
 from sbg.cache_schema.part import Array
+from sbg.core.errors import CannotFitError
 from sbg.corrections.base import Correction
 from sbg.corrections.splits import Split
-from sbg.errors import CannotFitError
 from sbg.metrics.matching import relation_indices
 from sbg.pairs import Pairs
 

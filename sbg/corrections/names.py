@@ -1,7 +1,7 @@
 """The names that a correction may have in a table."""
 
+from sbg.core.errors import UserError
 from sbg.corrections.base import Correction
-from sbg.errors import UserError
 
 DEFAULT_GENERATOR = "sbg-balanced"
 

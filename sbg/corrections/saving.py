@@ -11,10 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor, nn
 
 from sbg.cache_schema import Header, Lineage
-from sbg.cache_schema.weights import decode_generator, encode_generator
-from sbg.devices import pick_device
-from sbg.errors import CacheError, UserError
-from sbg.legacy.fits import upgraded_attributes
+from sbg.cache_schema.generator_file import decode_generator, encode_generator
+from sbg.core.devices import pick_device
+from sbg.core.errors import CacheError, UserError
 
 State = tuple[dict[str, Tensor], dict[str, Any]]
 """The tensors of a correction, and the fields that describe its other attributes."""
@@ -117,7 +116,8 @@ def from_state(kind: Any, tensors: dict[str, Tensor], fields: dict[str, Any]) ->
     values |= {name: tensors[name].to(device) for name, (form, _) in attributes if form == "tensor"}
     values |= {name: tensors[name].numpy() for name, (form, _) in attributes if form == "array"}
     values |= {name: Path(text) for name, (form, text) in attributes if form == "path"}
-    values = upgraded_attributes(values)
+    if "requested_settings" in values:  # Release 0.2.0 had this name for the attribute.
+        values["_before_fit"] = values.pop("requested_settings")
     if isinstance(correction, nn.Module):
         correction.__init__(**values.pop("_init"))  # type: ignore[misc]
     vars(correction).update(values, header=Description.model_validate(fields).header)

@@ -13,10 +13,10 @@ from torch import Tensor
 from sbg.cache_schema import Cache, CacheError, Coverage, Header, Lineage, Part
 from sbg.cache_schema.header import Manifest
 from sbg.cache_schema.part import FEATURE_ARRAYS, Array
+from sbg.core.devices import pick_device
+from sbg.core.errors import CannotFitError, UserError
+from sbg.core.loops import long_loop
 from sbg.corrections.lineage import fit_lineage
-from sbg.devices import pick_device
-from sbg.errors import CannotFitError, UserError
-from sbg.loops import long_loop
 from sbg.metrics.matching import match_by_index, pair_indices
 from sbg.metrics.scorer import Scorer
 from sbg.metrics.scores import Scores

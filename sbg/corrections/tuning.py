@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from sbg.core.errors import CannotFitError
 from sbg.corrections.base import Correction
 from sbg.corrections.splits import Split
-from sbg.errors import CannotFitError
 from sbg.metrics.scorer import is_built_in
 
 # While the best strength lies at an edge of the grid, the search tries these multiples of the edge.

@@ -14,9 +14,8 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
-from sbg.cache_schema.bundle import digest
-from sbg.errors import UserError
-from sbg.files import digest_bytes
+from sbg.core.digests import digest, digest_bytes
+from sbg.core.errors import UserError
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _OTHER_FOLDERS = {Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sbg.boxes import BoxFormat, to_corners
-from sbg.conventions import FEWEST_TO_JUDGE, PIXEL_FORMATS, as_written, is_common, misfits, option
+from sbg.core.boxes import BoxFormat, to_corners
+from sbg.core.conventions import FEWEST_TO_JUDGE, PIXEL_FORMATS, as_written, is_common, misfits, option
 
 # This share of the boxes may be flawed without hiding what all others show.
 _OUTLIERS = 0.02

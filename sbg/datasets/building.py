@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sbg.boxes import BoxFormat, to_corners
-from sbg.conventions import BoxCheck, option
+from sbg.core.boxes import BoxFormat, to_corners
+from sbg.core.conventions import BoxCheck, option
+from sbg.core.errors import UserError
+from sbg.core.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 from sbg.datasets.box_scale import ScaleCheck
 from sbg.datasets.scene import Scene, Splits
 from sbg.datasets.source import Source
-from sbg.errors import UserError
-from sbg.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from sbg.core.errors import UserError
 from sbg.datasets.formats import coco, gqa200, open_images, vg_h5
 from sbg.datasets.records import read_json
-from sbg.errors import UserError
 
 
 def read_dictionary(path: Path | str) -> tuple[tuple[str, ...], tuple[str, ...]]:

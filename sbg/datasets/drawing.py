@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from sbg.console import progress
+from sbg.core.console import progress
+from sbg.core.errors import UserError
 from sbg.datasets.images import thumbnail
 from sbg.datasets.scene import SPLITS, Scene, Splits
-from sbg.errors import UserError
 from sbg.overlap import group_look_alikes
 
 TEST_SHARE = 0.30

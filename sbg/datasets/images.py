@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from sbg.console import progress
+from sbg.core.console import progress
+from sbg.core.errors import UserError
+from sbg.core.limits import MAX_IMAGE_PIXELS
 from sbg.datasets.scene import Scene
-from sbg.errors import UserError
-from sbg.limits import MAX_IMAGE_PIXELS
 from sbg.settings import Exif, Size
 
 IMAGE_SUFFIXES = frozenset(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations
 from sbg.datasets.drawing import draw_missing_splits
 from sbg.datasets.formats import FORMATS, recognise, vg_json
@@ -13,7 +14,6 @@ from sbg.datasets.image_files import ImageFiles
 from sbg.datasets.scene import SPLITS, Dataset, Scene, Splits
 from sbg.datasets.source import Source
 from sbg.datasets.splits import EarlierSplit, read_split_file
-from sbg.errors import UserError
 from sbg.overlap import find_copies, find_shared
 from sbg.settings import DataSettings, Exif
 

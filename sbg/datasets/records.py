@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import ijson
 from pydantic import BeforeValidator, Field, StringConstraints, TypeAdapter, ValidationError
 
-from sbg.boxes import BoxFormat
-from sbg.errors import UserError
+from sbg.core.boxes import BoxFormat
+from sbg.core.errors import UserError
 
 
 def _as_text(value: Any) -> Any:

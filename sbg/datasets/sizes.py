@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from sbg.console import progress
+from sbg.core.console import progress
 from sbg.datasets.images import size_if_other
 from sbg.datasets.source import Source
 from sbg.settings import Size

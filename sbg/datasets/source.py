@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sbg.core.errors import UserError
 from sbg.datasets.contents import SUFFIXES, Contents, contents_of
 from sbg.datasets.records import read_json, read_records
 from sbg.datasets.scene import SPLITS
 from sbg.datasets.split_names import splits_in
-from sbg.errors import UserError
 from sbg.settings import DataSettings, Size
 
 _DEFAULT_SPLIT_WORDS = {split: (split,) for split in SPLITS}

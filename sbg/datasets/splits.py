@@ -9,10 +9,10 @@ from typing import Literal, Self
 
 import numpy as np
 
+from sbg.core.errors import UserError
 from sbg.datasets.records import FileName, read_json
 from sbg.datasets.scene import SPLITS, Scene, Splits
 from sbg.datasets.split_names import splits_in
-from sbg.errors import UserError
 from sbg.overlap import PathIndex
 
 _SplitFile = dict[Literal["train", "val", "test"], list[FileName]]

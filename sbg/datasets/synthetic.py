@@ -15,8 +15,8 @@ from typing import Any, Literal
 
 from PIL import Image, ImageDraw
 
+from sbg.core.files import replacing_together
 from sbg.datasets.formats.coco import FILE_NAME
-from sbg.files import replacing_together
 
 SIDE = 128
 _CELL = SIDE // 2

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from sbg import limits
-from sbg.conventions import is_background, strip_background
+from sbg.core import limits
+from sbg.core.conventions import is_background, strip_background
+from sbg.core.errors import UserError
 from sbg.datasets.scene import BACKGROUND
-from sbg.errors import UserError
 
 Kind = Literal["classes", "predicates"]
 

@@ -5,13 +5,12 @@ from pathlib import Path
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.lineage import relative_path
-from sbg.console import note
-from sbg.errors import UserError
+from sbg.core.console import note
+from sbg.core.errors import UserError
+from sbg.core.files import has_record, remove_if_own, require_replaceable, take_over
 from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, Results
 from sbg.evaluate.tables.join import tables_made_from
 from sbg.evaluate.tallies_file import TALLIES_FILE
-from sbg.files import has_record, remove_if_own, require_replaceable
-from sbg.legacy.files import take_over
 
 EXAMPLE_FILE = "example.png"
 """The drawing that `sbg demo` puts beside its results."""

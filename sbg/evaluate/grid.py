@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from sbg.console import say, stdout
+from sbg.core.console import say, stdout
 from sbg.evaluate.notes import limiting_notes
 from sbg.evaluate.results import Results
 from sbg.evaluate.text import one_line

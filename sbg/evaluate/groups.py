@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate.text import listed, one_line
 from sbg.metrics.scores import GROUPED, METRICS
 from sbg.metrics.tallies import PredicateGroups

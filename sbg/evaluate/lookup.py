@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sbg.cache_schema import Cache
+from sbg.core.errors import UserError
 from sbg.corrections import Correction, Inf
 from sbg.corrections.baselines import new_baselines
 from sbg.corrections.names import check_name
-from sbg.errors import UserError
 from sbg.evaluate.folder import stored_results
 from sbg.evaluate.records import Record, Strength, labels_of, split_strength
 from sbg.evaluate.rows import Row, new_rows, require_correction, require_working_strength

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from sbg.cache_schema import Lineage
+from sbg.core.errors import UserError
 from sbg.corrections.declared import Setting
-from sbg.errors import UserError
 from sbg.metrics.scores import Scores
 
 Strength = float | Literal["val"] | None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.metrics.scores import Scores
 
 _RANK_COLUMNS = {

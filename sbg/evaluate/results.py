@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sbg.cache_schema import Lineage
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate.confusions import commonest_confusions, count_confusions
 from sbg.evaluate.groups import describe_groups, thirds
 from sbg.evaluate.records import Record, labels_of

@@ -15,14 +15,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.lineage import generator_key, relative_path
+from sbg.core.devices import pick_device
+from sbg.core.errors import CannotFitError, UserError
+from sbg.core.loops import long_loop
 from sbg.corrections import Correction, fitting_splits
 from sbg.corrections.tuning import tuned_on_val
 from sbg.corrections.user_code import UserCode
-from sbg.devices import pick_device
-from sbg.errors import CannotFitError, UserError
 from sbg.evaluate.records import Record, RowKey, Source, Strength, labels_of
 from sbg.evaluate.stored_rows import Inputs
-from sbg.loops import long_loop
 from sbg.metrics.scorer import is_built_in
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import ImageBatch, allowed_rankings, batches, score_rankings

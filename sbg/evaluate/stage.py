@@ -12,17 +12,19 @@ from filelock import FileLock
 from PIL import Image
 
 from sbg.cache_schema import Cache, Coverage, Header, Lineage, Part
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.lineage import relative_path
 from sbg.cache_schema.part import Array
+from sbg.core.devices import explain_out_of_memory, pick_device
+from sbg.core.digests import digest
+from sbg.core.errors import NO_LOGITS, UserError
+from sbg.core.files import replacing_together
+from sbg.core.limits import MAX_K
 from sbg.corrections import Correction
 from sbg.corrections.baselines import new_baselines
 from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.corrections.names import check_name
 from sbg.corrections.user_code import digest_file
-from sbg.devices import explain_out_of_memory, pick_device
-from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.folder import remove_outdated_files, replaceable_results, written_files
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.notes import with_all_notes
@@ -38,8 +40,6 @@ from sbg.evaluate.rows import (
 )
 from sbg.evaluate.stored_rows import Inputs, is_replaced, with_stored_rows
 from sbg.evaluate.text import listed, with_notes, write_csv
-from sbg.files import replacing_together
-from sbg.limits import MAX_K
 from sbg.metrics.open_images import is_open_images
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, score_rankings

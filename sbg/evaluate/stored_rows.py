@@ -16,12 +16,11 @@ import xxhash
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.lineage import file_key, generator_key, relative_path, split_key
-from sbg.cache_schema.weights import digest_tensors
+from sbg.core.digests import digest_bytes, digest_tensors
+from sbg.core.errors import UserError
 from sbg.corrections.user_code import digest_file
-from sbg.errors import UserError
 from sbg.evaluate.records import Record
 from sbg.evaluate.results import Results
-from sbg.files import digest_bytes
 
 _GONE = "gone"
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from sbg.cache_schema import Lineage
 from sbg.cache_schema.part import Array
-from sbg.errors import UserError
+from sbg.core.errors import UserError
+from sbg.core.files import replacing
+from sbg.evaluate.legacy import upgraded_tallies
 from sbg.evaluate.records import Record
-from sbg.files import replacing
-from sbg.legacy.results import upgraded_tallies
 from sbg.metrics.open_images import OpenImagesScores
 from sbg.metrics.scores import Scores
 from sbg.metrics.tallies import GroundTruth

@@ -9,10 +9,10 @@ import torch
 
 from sbg.cache_schema import Cache, Part
 from sbg.cache_schema.part import Array
+from sbg.core.devices import pick_device
+from sbg.core.errors import UserError
+from sbg.core.loops import long_loop
 from sbg.corrections import Correction, Uncorrected
-from sbg.devices import pick_device
-from sbg.errors import UserError
-from sbg.loops import long_loop
 from sbg.metrics.scorer import is_built_in
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import ImageBatch, RankLog, batches

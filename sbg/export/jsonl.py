@@ -4,9 +4,9 @@ import json
 from typing import IO
 
 from sbg.cache_schema.part import Array
+from sbg.core.scene_graph import SceneGraph
 from sbg.corrections import Uncorrected
 from sbg.export.images import ScoredSplit
-from sbg.scene_graph import SceneGraph
 
 
 class _GraphAsScored(SceneGraph):

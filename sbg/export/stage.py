@@ -4,10 +4,11 @@ from pathlib import Path
 
 from sbg.cache_schema import Cache
 from sbg.cache_schema.lineage import relative_path
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.devices import explain_out_of_memory
+from sbg.core.errors import NO_LOGITS, UserError
+from sbg.core.files import replacing, require_replaceable
 from sbg.corrections import Correction
-from sbg.devices import explain_out_of_memory
-from sbg.errors import NO_LOGITS, UserError
 from sbg.evaluate.lookup import find_row
 from sbg.evaluate.records import Strength
 from sbg.evaluate.results import split_folder
@@ -16,7 +17,6 @@ from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.text import listed
 from sbg.export import eval_results, jsonl, sgbench
 from sbg.export.images import ScoredSplit
-from sbg.files import replacing, require_replaceable
 from sbg.train_bgan import load_generators
 
 _FORMATS = {"jsonl": jsonl, "eval_results": eval_results, "sgbench": sgbench}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sbg.cache_schema import Coverage, Header, Lineage
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.split_writer import PART_BYTES
+from sbg.core.digests import digest
+from sbg.core.errors import UserError
 from sbg.datasets import Scene, fingerprint
-from sbg.errors import UserError
 from sbg.models.sampling import PairBudget
 from sbg.settings import ExtractSettings
 

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 
 from sbg.cache_schema import Header, Projection
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.errors import CacheError, UserError
+from sbg.core.loops import long_loop
 from sbg.datasets import Scene
-from sbg.errors import CacheError, UserError
 from sbg.extract.recorder import Recorder, choose_pairs
-from sbg.loops import long_loop
 from sbg.models.model import SceneGraphModel
 from sbg.settings import ExtractSettings
 

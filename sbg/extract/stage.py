@@ -21,14 +21,14 @@ from sbg.cache_schema import (
 from sbg.cache_schema.header import DATASET_KEY
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.devices import World, exact_convolutions, explain_out_of_memory, join_world
+from sbg.core.errors import UserError
+from sbg.core.loops import long_loop
 from sbg.datasets import SPLITS, Dataset, Scene, check_images
-from sbg.devices import World, exact_convolutions, explain_out_of_memory, join_world
-from sbg.errors import UserError
 from sbg.extract.plan import USUAL_DETECTIONS, SplitPlan
 from sbg.extract.probes import choose_precision, evenly_spaced, fit_projection
 from sbg.extract.recorder import Recorder
-from sbg.loops import long_loop
 from sbg.models import SceneGraphModel, load_model
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.project.check import Outdated, out_of_date, require_current, why_out_of_date

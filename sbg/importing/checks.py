@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.header import Header
 from sbg.cache_schema.part import Array, CacheArrays
-from sbg.conventions import FEWEST_TO_JUDGE, is_clearly_more, is_common
+from sbg.core.boxes import MATCH_IOU, inclusive_iou
+from sbg.core.conventions import FEWEST_TO_JUDGE, is_clearly_more, is_common
 
 # A model that finds less than this share of the objects or of the predicates is suspiciously weak.
 _HARDLY_EVER = 0.05

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sbg.cache_schema import Cache, Coverage, Lineage, Manifest, Part, SplitWriter, TrainingStatistics
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.split_writer import PART_IMAGES
-from sbg.cache_schema.weights import digest_tensors
-from sbg.console import progress
-from sbg.errors import CacheError
+from sbg.core.console import progress
+from sbg.core.digests import digest, digest_tensors
+from sbg.core.errors import CacheError
 from sbg.importing.annotations import ImportedAnnotations, record_without_logits
 from sbg.importing.plan import NewSplit, Plan, plan_import
 

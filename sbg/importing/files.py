@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from sbg.cache_schema import Cache, Manifest
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.split_writer import check_split_name
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.digests import digest, digest_bytes
+from sbg.core.errors import CacheError
+from sbg.core.loops import long_loop
 from sbg.datasets import Dataset, read_dictionary
-from sbg.errors import CacheError
-from sbg.files import digest_bytes
 from sbg.importing.annotations import ImportedAnnotations, read_annotations
 from sbg.importing.commit import commit
 from sbg.importing.npz import read_npz
@@ -21,7 +21,6 @@ from sbg.importing.outputs import Outputs
 from sbg.importing.plan import NOT_PUBLISHED, plan_import
 from sbg.importing.results_files import is_torch_file, read_results
 from sbg.importing.writer import CacheWriter
-from sbg.loops import long_loop
 
 # Writing a part takes about four times its size in memory.
 _PART_BYTES = 32 << 20

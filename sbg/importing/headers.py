@@ -1,7 +1,7 @@
 """Merging what several imports state about one model into the header of the cache."""
 
 from sbg.cache_schema import Cache, Header
-from sbg.errors import CacheError
+from sbg.core.errors import CacheError
 from sbg.importing.numbering import Vocabulary
 
 UNNAMED_MODEL = "model"

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from sbg.cache_schema.header import BACKGROUND
+from sbg.core.errors import CacheError
+from sbg.core.limits import MAX_CLASSES
 from sbg.datasets import Dataset
 from sbg.datasets.dictionary import read_ids
-from sbg.errors import CacheError
 from sbg.importing.numbering import Names, Vocabulary
-from sbg.limits import MAX_CLASSES
 
 
 def in_model_order(

@@ -10,9 +10,9 @@ import numpy as np
 
 from sbg.cache_schema.header import BACKGROUND
 from sbg.cache_schema.part import Array
-from sbg.conventions import strip_background
+from sbg.core.conventions import strip_background
+from sbg.core.errors import CacheError
 from sbg.datasets import read_dictionary
-from sbg.errors import CacheError
 from sbg.importing.id_gaps import in_model_order
 from sbg.importing.numbering import Names, Vocabulary, numbered
 from sbg.importing.outputs import Outputs, check_vocabulary_size

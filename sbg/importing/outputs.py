@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sbg.cache_schema.images import AnnotatedImage
-from sbg.errors import CacheError
-from sbg.limits import MAX_CLASSES, MAX_PREDICATES
+from sbg.core.errors import CacheError
+from sbg.core.limits import MAX_CLASSES, MAX_PREDICATES
 
 
 @dataclass(frozen=True)

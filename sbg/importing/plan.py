@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from sbg.cache_schema import Cache, Header
 from sbg.cache_schema.header import FITTED_SPLITS, FORMAT_VERSION
 from sbg.cache_schema.images import AnnotatedImage
-from sbg.conventions import flag
-from sbg.errors import CacheError
+from sbg.core.conventions import flag
+from sbg.core.errors import CacheError
 from sbg.importing.annotations import ImportedAnnotations
 from sbg.importing.headers import UNNAMED_MODEL, joined_header, names_of, stated_header
 from sbg.importing.numbering import Matches, find_matches, in_model_numbers

@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from sbg.boxes import BoxFormat, to_corners
 from sbg.cache_schema.header import BACKGROUND, Coverage, Header, ScoreKind, Task
 from sbg.cache_schema.part import Array, ImageRecord, Part
 from sbg.cache_schema.record import as_numpy, make_record
-from sbg.conventions import BoxCheck, ScoreCheck, option, require_choice, strip_background
-from sbg.errors import CacheError
+from sbg.core.boxes import BoxFormat, to_corners
+from sbg.core.conventions import BoxCheck, ScoreCheck, option, require_choice, strip_background
+from sbg.core.errors import CacheError
 from sbg.importing.checks import CoverageCheck, LabelCheck, LowScoreCheck
 
 # This stands for the logarithm of 0. Its exponential is 0 in float32, and sums of it stay finite.

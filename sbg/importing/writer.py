@@ -17,8 +17,8 @@ from sbg.cache_schema.part import COLUMNS, Array
 from sbg.cache_schema.record import as_numpy
 from sbg.cache_schema.split_writer import PART_BYTES, PART_IMAGES, check_split_name
 from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
-from sbg.conventions import flag
-from sbg.errors import CacheError
+from sbg.core.conventions import flag
+from sbg.core.errors import CacheError
 from sbg.importing.commit import StagedSplit, commit
 from sbg.importing.headers import UNNAMED_MODEL, joined_header, stated_header
 from sbg.importing.plan import NewSplit

@@ -5,9 +5,9 @@ from typing import get_args
 
 import numpy as np
 
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.errors import UserError, refuse_detector_file
 from sbg.datasets import Dataset
-from sbg.errors import UserError, refuse_detector_file
 from sbg.settings import PRETRAINED_TRANSFORMER, DetectorKind, DetectorSettings, Settings, Task
 
 

@@ -8,15 +8,15 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
-from sbg.boxes import BoxFormat
+from sbg.core.boxes import BoxFormat
+from sbg.core.errors import UserError
+from sbg.core.files import numbered, replacing, why_protected
 from sbg.datasets import Dataset, check_images, load_dataset, read_dictionary
 from sbg.datasets.formats import recognise, unread_annotations
 from sbg.datasets.images import UndecidedRotationError, exif_evidence
 from sbg.datasets.public_names import survives_flipping
 from sbg.datasets.source import Source
 from sbg.datasets.splits import EarlierSplit, is_saved_split, split_files
-from sbg.errors import UserError
-from sbg.files import numbered, replacing, why_protected
 from sbg.init.detector import (
     check_hub_detector,
     with_benchmark_checkpoint,

@@ -14,8 +14,8 @@ from sbg.cache_schema import Part
 from sbg.cache_schema.header import Task
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.record import find_sources
-from sbg.errors import UserError
-from sbg.limits import MAX_CLASSES
+from sbg.core.errors import UserError
+from sbg.core.limits import MAX_CLASSES
 from sbg.metrics.scorer import highest_scores
 
 Images = Sequence[Mapping[str, Any]]

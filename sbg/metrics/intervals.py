@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sbg.cache_schema.part import Array
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.metrics.open_images import OPEN_IMAGES_KS
 from sbg.metrics.scores import Key, Scores, metric_named
 from sbg.metrics.tallies import Average, GroundTruth

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema import Part
 from sbg.cache_schema.matching import match_given
 from sbg.cache_schema.part import Array
+from sbg.core.boxes import MATCH_IOU, inclusive_iou
 
 
 class Matches(NamedTuple):

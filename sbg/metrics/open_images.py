@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema import Part
 from sbg.cache_schema.part import Array
+from sbg.core.boxes import MATCH_IOU, inclusive_iou
 from sbg.metrics.matching import join, pair_indices, relation_indices
 from sbg.metrics.tallies import GroundTruth
 

@@ -12,9 +12,9 @@ from torchmetrics.utilities import dim_zero_cat
 
 from sbg.cache_schema.header import Task
 from sbg.cache_schema.record import as_numpy
-from sbg.conventions import require_choice
-from sbg.errors import UserError
-from sbg.limits import MAX_CLASSES, MAX_K, MAX_PREDICATES
+from sbg.core.conventions import require_choice
+from sbg.core.errors import UserError
+from sbg.core.limits import MAX_CLASSES, MAX_K, MAX_PREDICATES
 from sbg.metrics.given import Images, joined_part, predicate_scores
 from sbg.metrics.matching import relation_rows
 from sbg.metrics.ranking import Ranker

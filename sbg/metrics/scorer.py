@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sbg.cache_schema import Lineage
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.pairs import Pairs
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sbg.cache_schema import Coverage, Header, Part
 from sbg.cache_schema.part import Array
-from sbg.devices import pick_device
-from sbg.errors import UserError
+from sbg.core.devices import pick_device
+from sbg.core.errors import UserError
 from sbg.metrics.matching import relation_rows
 from sbg.metrics.open_images import PREDICATES_PER_PAIR, TripletLog
 from sbg.metrics.ranking import Ranker

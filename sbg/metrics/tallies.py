@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from sbg.cache_schema.part import Array
-from sbg.cache_schema.weights import digest_tensors
+from sbg.core.digests import digest_tensors
 
 DEFAULT_DEPTH = 100
 """How many entries of a list are ranked unless a larger K is asked for. A missed relation has this rank."""

@@ -12,7 +12,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from sbg.boxes import inclusive_iou
+from sbg.core.boxes import inclusive_iou
 
 LateNmsVariant = Literal["motif", "transformer", "final"]
 

@@ -1,9 +1,7 @@
 """The architecture of a relation model: its widths, depths and options."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from sbg.models.registry import model_class
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,22 +63,3 @@ class RelationConfig:
     effect: Literal["none", "TDE"] = "none"
     late_nms_threshold: float = 0.5
     require_overlap: bool = False
-
-
-def preset_entries(preset: str, name: str) -> dict[str, Any]:
-    """Return the fields of `RelationConfig` that `preset` changes from the defaults for model `name`."""
-    if preset == "paper":
-        return dict(model_class(name).paper_entries)
-    return {
-        "features": "compact",
-        "feature_width": 256,
-        "pooling_width": 256,
-        "hidden_width": 96,
-        "embedding_width": 64,
-        "heads": 4,
-        "key_width": 24,
-        "value_width": 24,
-        "inner_width": 192,
-        "dropout": 0.1,
-        "refines_labels": True,
-    }

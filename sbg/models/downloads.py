@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from sbg.console import note
-from sbg.errors import UserError
+from sbg.core.console import note
+from sbg.core.errors import UserError
 
 Model = TypeVar("Model")
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
+from sbg.core.weight_files import digest
 from sbg.models.batch import Context, ObjectBatch, best_classes
 from sbg.models.box_classifier import BoxClassifier
 from sbg.models.boxes import box_iou, clip_boxes, late_nms
@@ -19,7 +20,6 @@ from sbg.models.pooling import AVERAGED_LEVELS, average_cells, backbone_grid, po
 from sbg.models.registry import model_class
 from sbg.models.sampling import all_pairs
 from sbg.settings import Task
-from sbg.weight_files import digest
 
 FeatureSource = Literal["model", "backbone"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.config import RelationConfig
 from sbg.models.relation import RelationModel
 

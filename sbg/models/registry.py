@@ -6,17 +6,15 @@ A name is only ever looked up. Nothing is imported because a settings file or a 
 import pkgutil
 from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models import zoo
+from sbg.models.relation import RelationModel
 
-if TYPE_CHECKING:
-    from sbg.models.relation import RelationModel
+Model = TypeVar("Model", bound=type[RelationModel])
 
-Model = TypeVar("Model", bound="type[RelationModel]")
-
-_models: dict[str, "type[RelationModel]"] = {}
+_models: dict[str, type[RelationModel]] = {}
 
 
 def register_model(name: str) -> Callable[[Model], Model]:
@@ -55,7 +53,7 @@ def model_names() -> list[str]:
 
 def model_class(
     name: str, origin: object = "model.name", *, for_training: bool = False
-) -> "type[RelationModel]":
+) -> type[RelationModel]:
     """Return the class that is registered as `name`.
 
     Args:
@@ -75,3 +73,22 @@ def model_class(
 def _import_zoo() -> None:
     for module in pkgutil.iter_modules(zoo.__path__, f"{zoo.__name__}."):
         import_module(module.name)
+
+
+def preset_entries(preset: str, name: str) -> dict[str, Any]:
+    """Return the fields of `RelationConfig` that `preset` changes from the defaults for model `name`."""
+    if preset == "paper":
+        return dict(model_class(name).paper_entries)
+    return {
+        "features": "compact",
+        "feature_width": 256,
+        "pooling_width": 256,
+        "hidden_width": 96,
+        "embedding_width": 64,
+        "heads": 4,
+        "key_width": 24,
+        "value_width": 24,
+        "inner_width": 192,
+        "dropout": 0.1,
+        "refines_labels": True,
+    }

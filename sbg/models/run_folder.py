@@ -2,7 +2,7 @@
 
 from pathlib import Path, PureWindowsPath
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 
 
 def checkpoint_file(path: Path) -> Path:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
+from sbg.core.weight_files import MODEL_KEY, load_tensors, read_metadata, save_tensors
 from sbg.models.config import RelationConfig
 from sbg.models.detectors.build import rebuild_detector
 from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.settings import NO_DEBIASING, Settings
-from sbg.weight_files import MODEL_KEY, load_tensors, read_metadata, save_tensors
 
 WEIGHTS_VERSION = 1
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
+from sbg.core.boxes import MATCH_IOU, inclusive_iou
 from sbg.overlap.chance import ROUNDED, fractions
 
 Link = tuple[int, int]

@@ -8,7 +8,7 @@ import numpy as np
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.header import FITTED_SPLITS
 from sbg.cache_schema.images import AnnotatedImage, digests_of
-from sbg.errors import CacheError
+from sbg.core.errors import CacheError
 from sbg.overlap.rule import count_fitted_on, find_same_images
 
 _MOST_NAMED = 3

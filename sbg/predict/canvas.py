@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib import font_manager, style
 from matplotlib.figure import Figure
 
-from sbg.files import replacing
+from sbg.core.files import replacing
 
 INK, GREY, CHANGED = "#222222", "#8a8f98", "#e05a00"
 DPI = 144

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from sbg.core.scene_graph import LEAST_SCORE, SceneGraph
 from sbg.corrections.graph_rules import GraphRules
-from sbg.scene_graph import LEAST_SCORE, SceneGraph
 
 # A relation needs this share of the score that its predicate typically has where the model is right.
 _TYPICAL_SHARE = 0.4

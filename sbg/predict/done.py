@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import sbg
+from sbg.core.weight_files import digest
 from sbg.datasets.image_files import file_digest
 from sbg.predict.predictor import Predictor
 from sbg.train_bgan import Generator
-from sbg.weight_files import digest
 
 LIST_NAME = ".sbg-done"
 

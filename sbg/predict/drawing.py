@@ -13,10 +13,10 @@ from matplotlib.patches import FancyBboxPatch, Rectangle
 from numpy.typing import NDArray
 from PIL import Image
 
+from sbg.core.scene_graph import Relation, SceneGraph
 from sbg.predict.canvas import CHANGED, DPI, GREY, INK, plain_text, save, shortened
 from sbg.predict.images import ImageLike, rgb_image
 from sbg.predict.tags import TAG_HEIGHT, place_tags
-from sbg.scene_graph import Relation, SceneGraph
 
 MOST_RELATIONS = 8
 _SURE_OBJECT_SCORE = 0.5

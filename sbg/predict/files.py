@@ -11,18 +11,18 @@ from PIL.Image import Image
 from PIL.Image import new as new_image
 
 from sbg.cache_schema.lineage import relative_path
+from sbg.core.errors import UserError
+from sbg.core.files import move_files, numbered, scratch_folder, why_protected
+from sbg.core.loops import long_loop
+from sbg.core.scene_graph import SceneGraph
 from sbg.datasets.image_files import file_digest
 from sbg.datasets.images import IMAGE_SUFFIXES, has_further_frames
-from sbg.errors import UserError
-from sbg.files import move_files, numbered, scratch_folder, why_protected
-from sbg.loops import long_loop
 from sbg.predict.done import DoneFiles
 from sbg.predict.drawing import draw_graph
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.images import rgb_image
 from sbg.predict.pair_plot import draw_pair
 from sbg.predict.predictor import GivenImage, Labels, Predictor
-from sbg.scene_graph import SceneGraph
 
 _GRAPH_SUFFIX, _PAIR_SUFFIX, _GRAPHML_SUFFIX = ".graph.png", ".pair.png", ".graphml"
 # sbg cannot read these formats. Such images are listed anyway, so that the user gets an error for each.

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import StrictInt
 
-from sbg.boxes import BoxFormat, to_corners
-from sbg.conventions import BoxCheck, option, require_choice
+from sbg.core.boxes import BoxFormat, to_corners
+from sbg.core.conventions import BoxCheck, option, require_choice
+from sbg.core.errors import UserError
+from sbg.core.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 from sbg.datasets.records import Box, FileName, Name, Side, read_json
-from sbg.errors import UserError
-from sbg.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 from sbg.overlap import PathIndex
 from sbg.predict.labels import Label
 

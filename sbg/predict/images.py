@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from sbg.cache_schema.record import as_numpy
+from sbg.core.errors import UserError
 from sbg.datasets.images import as_rgb, read_upright_image
-from sbg.errors import UserError
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray | Tensor
 

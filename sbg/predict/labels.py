@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from sbg.core.scene_graph import SceneGraph
 from sbg.models.detectors.class_matching import SYNONYMS, ClassMatch, match_classes
 from sbg.models.detectors.hub import LabelledBoxes
 from sbg.models.detectors.matched import MatchedDetector
-from sbg.scene_graph import SceneGraph
 
 Label = int | str
 """A class of the model, counted from 1, or a name that is not a class of the model."""

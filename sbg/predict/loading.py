@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from sbg import starter
 from sbg.cache_schema import Cache
+from sbg.core.errors import UserError
 from sbg.corrections import Correction, fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.names import check_name
 from sbg.datasets.load import read_names
-from sbg.errors import UserError
 from sbg.evaluate.lookup import find_row
 from sbg.evaluate.records import Strength
 from sbg.evaluate.rows import require_correction
 from sbg.evaluate.stored_rows import Inputs
-from sbg.models import SceneGraphModel, load_model, load_weights
+from sbg.models import SceneGraphModel, load_model, load_weights, starter
 from sbg.models.checkpoint.config import read_config
 from sbg.models.detectors.class_matching import read_synonyms
 from sbg.models.detectors.hub import DEFAULT_DETECTOR

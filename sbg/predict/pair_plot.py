@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
+from sbg.core.scene_graph import SceneGraph
 from sbg.predict.canvas import CHANGED, GREY, INK, plain_text, save, shortened
-from sbg.scene_graph import SceneGraph
 
 _MOST_PREDICATES = 12
 _BIAS_COLOUR = "#1f6fc5"

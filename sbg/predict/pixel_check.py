@@ -12,11 +12,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from sbg.console import note
-from sbg.devices import pick_device
-from sbg.errors import UserError
+from sbg.core.console import note
+from sbg.core.devices import pick_device
+from sbg.core.errors import UserError
+from sbg.core.scene_graph import SceneGraph
 from sbg.models.downloads import load_or_download
-from sbg.scene_graph import SceneGraph
 
 MODEL = "google/siglip-base-patch16-224"
 _NOTICE = (

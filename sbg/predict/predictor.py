@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-from sbg.boxes import BoxFormat
 from sbg.cache_schema.record import as_numpy
+from sbg.core.boxes import BoxFormat
+from sbg.core.devices import exact_convolutions, explain_out_of_memory, pick_device
+from sbg.core.errors import UserError
+from sbg.core.scene_graph import SceneGraph
 from sbg.corrections import Correction
 from sbg.corrections.graph_rules import GraphRules
-from sbg.devices import exact_convolutions, explain_out_of_memory, pick_device
-from sbg.errors import UserError
 from sbg.metrics.scorer import score_pairs
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
 from sbg.models.detectors.base import rows_by_shape
@@ -27,7 +28,6 @@ from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_score
 from sbg.predict.images import ImageLike, rgb_image
 from sbg.predict.labels import DetectedLabels, Label, classes_for, with_given_labels
 from sbg.predict.pixel_check import PixelCheck
-from sbg.scene_graph import SceneGraph
 from sbg.settings import Size
 from sbg.train_bgan import Generator
 

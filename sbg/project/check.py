@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sbg.cache_schema import Cache, Lineage
-from sbg.console import note
-from sbg.errors import UserError
-from sbg.legacy import projects as legacy
+from sbg.core.console import note
+from sbg.core.errors import UserError
+from sbg.project import legacy
 from sbg.project.inputs import DataInput, Input, cache_inputs, data_inputs, file_inputs, present_digest
 from sbg.project.outputs import Output
 from sbg.project.project import Project, recorded_entries

@@ -17,11 +17,11 @@ from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
 import sbg
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.images import ImageDigests, decode_digests, encode_digests
+from sbg.core.digests import digest
+from sbg.core.errors import UserError
+from sbg.core.files import replacing
 from sbg.datasets import Dataset, Scene, image_digests, load_dataset
-from sbg.errors import UserError
-from sbg.files import replacing
 from sbg.project.stamps import Stamps, stamp_of
 from sbg.settings import DataSettings, Exif
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sbg.cache_schema import Cache, Lineage
-from sbg.console import say
-from sbg.errors import UserError
+from sbg.core.console import say
+from sbg.core.errors import UserError
 from sbg.settings import BganSettings, Settings
 from sbg.train_bgan import Generator, Recipe, stage
 from sbg.train_bgan.recipes import resolve_recipe

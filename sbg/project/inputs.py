@@ -1,14 +1,13 @@
 """The kinds of input that an output can depend on. A lineage holds each input's digest under its `key`."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
 
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.images import ImageDigests
 from sbg.cache_schema.lineage import generator_key, split_key
+from sbg.core.digests import digest, digest_bytes
 from sbg.datasets import SPLITS, Dataset, Scene
 from sbg.project.data import SplitSummary
 from sbg.project.project import FILE_ENTRIES, Project
@@ -122,8 +121,8 @@ class NamedFile(Input):
             return None
         if path.is_dir():
             files = (file for file in sorted(path.glob("[!.]*")) if file.is_file())
-            return digest([[file.name, _file_digest(file)] for file in files])
-        return _file_digest(path)
+            return digest([[file.name, digest_bytes(file, xxhash.xxh3_128)] for file in files])
+        return digest_bytes(path, xxhash.xxh3_128)
 
     def describe_change(self, project: Project, known: ImageDigests) -> str:
         return f"{self._path(project)} has changed"
@@ -221,8 +220,3 @@ def summary_of(project: Project, images: str) -> SplitSummary:
 
 def _split_of(images: str) -> str:
     return "train" if images == DETECTOR_IMAGES else images
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sbg.cache_schema import Cache
-from sbg.console import say
+from sbg.core.console import say
 from sbg.corrections import Correction
 from sbg.project import outputs
 from sbg.project.generators import train_and_save, train_generators, wanted_recipe

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sbg import starter
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.images import ImageDigests, digests_of
 from sbg.cache_schema.lineage import generator_key
+from sbg.core.errors import UserError
+from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, are_intact_weights, read_metadata
 from sbg.datasets import SPLITS
-from sbg.errors import UserError
-from sbg.legacy import projects as legacy
 from sbg.overlap.rule import could_be_fitted_on, count_fitted_on
+from sbg.project import legacy
 from sbg.project.generators import edited_entry, wanted_recipe
 from sbg.project.inputs import cache_inputs, scenes_of
 from sbg.project.project import Project
@@ -30,7 +30,6 @@ from sbg.project.records import (
     read_model_lineage,
 )
 from sbg.train_bgan.saved import file_name, read_generators, training_command
-from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, are_intact_weights, read_metadata
 
 if TYPE_CHECKING:
     from sbg.evaluate import Results
@@ -95,7 +94,7 @@ def detectors(project: Project) -> Iterator[Output]:
             str(path),
             command,
             lineage,
-            flaw=_describe_test_leak(project, lineage),
+            flaw=_describe_test_leak(_count_test_images(project, lineage)),
             options=kept_options(project, lineage),
             is_intact=partial(are_intact_weights, DETECTOR_KEY, path),
         )
@@ -119,14 +118,17 @@ def models(project: Project) -> Iterator[Output]:
             else output(None)
         )
         return
-    if starter.is_starter(path) and (count := _count_test_images(project, lineage)):
-        raise UserError(
-            f"{path} is the starter model, which was trained on {count:,} images of the test split; "
-            "set model.weights to another file, and train a model of your own"
-        )
+    if count := _count_test_images(project, lineage):
+        from sbg.models import starter  # torchvision is slow to import
+
+        if starter.is_starter(path):
+            raise UserError(
+                f"{path} is the starter model, which was trained on {count:,} images of the test split; "
+                "set model.weights to another file, and train a model of your own"
+            )
     yield output(
         lineage,
-        flaw=_describe_test_leak(project, lineage),
+        flaw=_describe_test_leak(count),
         options=kept_options(project, lineage),
         unattributed=legacy.model_options(project, header),
         names=frozenset([*header["classes"][1:], *header["predicates"][1:]]),
@@ -271,8 +273,7 @@ def _cache_option(project: Project) -> tuple[str, ...]:
     return ("--cache", project.settings.cache) if "cache" in project.settings.overridden else ()
 
 
-def _describe_test_leak(project: Project, lineage: Lineage) -> str | None:
-    count = _count_test_images(project, lineage)
+def _describe_test_leak(count: int) -> str | None:
     return (
         f"this model, or a model that it started from, was trained on {count:,} images of the test split"
         if count

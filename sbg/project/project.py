@@ -8,11 +8,11 @@ from typing import Any
 
 from sbg.cache_schema import Cache
 from sbg.cache_schema.lineage import relative_path
+from sbg.core.errors import UserError
+from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
 from sbg.datasets import read_dictionary
-from sbg.errors import UserError
 from sbg.project.data import Names, ProjectData
 from sbg.settings import DEFAULT_CONFIG, Settings
-from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
 
 FILE_ENTRIES = (
     "detector.weights",

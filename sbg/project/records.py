@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from sbg.cache_schema import Cache, Header, Lineage
-from sbg.legacy import projects as legacy
+from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
+from sbg.project import legacy
 from sbg.project.project import Project
 from sbg.settings import Settings
-from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
 
 
 def default_detector_path(settings: Settings) -> Path:

@@ -12,9 +12,9 @@ from PIL import Image
 from sbg.cache_schema import Cache
 from sbg.cache_schema.bundle import METADATA_KEY
 from sbg.cache_schema.images import AnnotatedImage
+from sbg.core.errors import UserError
 from sbg.corrections import Correction
 from sbg.datasets import Scene, read_image
-from sbg.errors import UserError
 from sbg.evaluate import Results, evaluate
 from sbg.evaluate.folder import replaceable_results
 from sbg.evaluate.results import split_folder

@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from sbg.cache_schema.bundle import digest
+from sbg.core.digests import digest
 from sbg.datasets import Dataset
 from sbg.datasets.contents import Contents
 from sbg.datasets.source import Source

@@ -28,10 +28,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sbg.core.errors import NO_LOGITS, CannotFitError
 from sbg.corrections.baselines import Reweight, Uncorrected, balancing_weights
 from sbg.corrections.names import DEFAULT_GENERATOR
 from sbg.corrections.splits import Split
-from sbg.errors import NO_LOGITS, CannotFitError
 from sbg.metrics.intervals import paired_difference
 from sbg.pairs import Pairs
 from sbg.train_bgan.ablations import new_bgan

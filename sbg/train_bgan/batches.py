@@ -14,9 +14,9 @@ import torch
 
 from sbg.cache_schema import Part
 from sbg.cache_schema.part import Array
+from sbg.core.errors import CannotFitError
+from sbg.core.loops import long_loop
 from sbg.corrections.splits import Split, foreground_rows
-from sbg.errors import CannotFitError
-from sbg.loops import long_loop
 from sbg.pairs import Pairs
 from sbg.train_bgan.bgan import Batch
 from sbg.train_bgan.generator import Generator

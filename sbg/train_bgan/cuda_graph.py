@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sbg.console import note
+from sbg.core.console import note
 from sbg.train_bgan.bgan import Batch
 
 _WARM_UP_STEPS = 3

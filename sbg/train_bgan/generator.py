@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from sbg.cache_schema import Header
 from sbg.cache_schema.header import FITTED_SPLITS
+from sbg.core.errors import UserError
 from sbg.corrections.base import Correction
 from sbg.corrections.changes import ChangedPredicates
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.splits import Split
-from sbg.errors import UserError
-from sbg.legacy.generators import upgraded_name, upgraded_recipe
 from sbg.pairs import Pairs
 from sbg.train_bgan.bgan import Batch
+from sbg.train_bgan.legacy import upgraded_name, upgraded_recipe
 from sbg.train_bgan.recipes import Recipe
 
 # On a CPU, the networks are fastest while their activations fit the processor's cache.

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sbg.core.errors import NO_LOGITS, CannotFitError, UserError
 from sbg.corrections.splits import Split
-from sbg.errors import NO_LOGITS, CannotFitError, UserError
 from sbg.pairs import Pairs
 from sbg.train_bgan import bgan
 from sbg.train_bgan.ablations import new_bgan, new_bias_generator

@@ -16,7 +16,7 @@ from pydantic import (
     field_validator,
 )
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 32, 1024
 _FEWEST_ITERATIONS, USUAL_ITERATIONS = 400, 1000

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from sbg.cache_schema import Cache, Lineage
+from sbg.core.errors import UserError
 from sbg.corrections.lineage import replaced_split
-from sbg.errors import UserError
-from sbg.legacy.generators import generator_lineage
 from sbg.train_bgan.generator import Generator
+from sbg.train_bgan.legacy import generator_lineage
 from sbg.train_bgan.recipes import Recipe, resolve_recipe
 
 

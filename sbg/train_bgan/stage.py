@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from sbg.cache_schema import Cache
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.devices import explain_out_of_memory
+from sbg.core.errors import UserError
 from sbg.corrections import fitting_splits
 from sbg.corrections.changes import best_for_reading, count_changes
 from sbg.corrections.graph_rules import GraphRules
 from sbg.corrections.names import check_name
-from sbg.devices import explain_out_of_memory
-from sbg.errors import UserError
 from sbg.train_bgan.generator import Generator
 from sbg.train_bgan.recipes import Recipe, resolve_recipe
 from sbg.train_bgan.saved import file_name

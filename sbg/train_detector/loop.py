@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from sbg.console import note
-from sbg.errors import UserError
-from sbg.loops import long_loop
+from sbg.core.console import note
+from sbg.core.errors import UserError
+from sbg.core.loops import long_loop
+from sbg.core.training_log import log_scalars
+from sbg.core.weight_files import ResumeFile
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.trunks import TransformerTrunk, Trunk
 from sbg.train_detector.batches import Batches, DetectorSample
 from sbg.train_detector.recipe import DetectorTraining
-from sbg.training_log import log_scalars
-from sbg.weight_files import ResumeFile
 
 _WARM_UP_FRACTION = 0.05
 _WEIGHT_DECAY = 0.05

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from sbg.boxes import MATCH_IOU
-from sbg.console import note
+from sbg.core.boxes import MATCH_IOU
+from sbg.core.console import note
+from sbg.core.devices import explain_out_of_memory, pick_device
+from sbg.core.errors import UserError
+from sbg.core.files import remove_if_own
+from sbg.core.loops import long_loop
 from sbg.datasets import Dataset, Scene, check_images, fingerprint, read_image
-from sbg.devices import explain_out_of_memory, pick_device
-from sbg.errors import UserError
-from sbg.files import remove_if_own
-from sbg.loops import long_loop
 from sbg.models.boxes import box_iou
 from sbg.models.detectors.backbone import SIDES
 from sbg.models.detectors.base import Detector

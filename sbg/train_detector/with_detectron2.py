@@ -11,8 +11,8 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from detectron2.utils.file_io import PathManager
 
-from sbg.console import note
-from sbg.errors import UserError
+from sbg.core.console import note
+from sbg.core.errors import UserError
 from sbg.models.detectors.config import DetectorConfig
 from sbg.models.detectors.detectron2 import Detectron2Detector
 from sbg.models.detectors.detectron2.config import preset_config

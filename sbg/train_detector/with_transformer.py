@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sbg.core.loops import long_loop
 from sbg.datasets import Scene
-from sbg.loops import long_loop
 from sbg.models.box_classifier import MOST_IMAGES
 from sbg.models.detectors.dense import DenseConfig, DenseDetector
 from sbg.train_detector.batches import Batches, DetectorSample

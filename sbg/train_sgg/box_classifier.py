@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from sbg.core.loops import long_loop
 from sbg.datasets import Scene
-from sbg.loops import long_loop
 from sbg.models.box_classifier import MOST_IMAGES, BoxClassifier
 from sbg.train_sgg.examples import Examples
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.errors import UserError
 from sbg.datasets import Dataset
-from sbg.errors import UserError
-from sbg.models.config import RelationConfig, preset_entries
+from sbg.models.config import RelationConfig
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import build_detector
 from sbg.models.features import PyramidFeatures
 from sbg.models.model import SceneGraphModel
-from sbg.models.registry import model_class
+from sbg.models.registry import model_class, preset_entries
 from sbg.models.relation import RelationModel
 from sbg.models.weights import default_name
 from sbg.settings import ModelSettings, Settings

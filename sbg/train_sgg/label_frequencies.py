@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sbg.devices import World
+from sbg.core.devices import World
 from sbg.train_sgg.objective import ScoredBatch
 
 _START, _MOMENTUM = 0.03, 0.1

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sbg.core.errors import UserError
 from sbg.datasets import Scene
-from sbg.errors import UserError
 from sbg.models.batch import Context, ObjectBatch
 from sbg.models.model import SceneGraphModel
 from sbg.models.relation import RelationModel

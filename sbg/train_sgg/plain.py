@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sbg.core.loops import long_loop
 from sbg.datasets import Scene
-from sbg.loops import long_loop
 from sbg.models.batch import ObjectBatch
 from sbg.models.model import SceneGraphModel
 from sbg.models.sampling import Indices

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from sbg import starter
 from sbg.cache_schema import Lineage
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.devices import World, explain_out_of_memory, join_world
+from sbg.core.errors import UserError
+from sbg.core.files import is_unrecorded_json, remove_if_own, replacing, require_replaceable, take_over
+from sbg.core.weight_files import digest
 from sbg.datasets import Scene, check_images, fingerprint
 from sbg.datasets.splits import validation_sample
-from sbg.devices import World, explain_out_of_memory, join_world
-from sbg.errors import UserError
-from sbg.files import remove_if_own, replacing, require_replaceable
-from sbg.legacy.files import is_unrecorded_json, take_over
+from sbg.models import starter
 from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.models.weights import load_weights, read_header, save_weights, trained_method
@@ -33,7 +33,6 @@ from sbg.train_sgg.method import Setup, method_class
 from sbg.train_sgg.recipe import RelationTraining, choose_training
 from sbg.train_sgg.trainer import StepHook, Trainer
 from sbg.train_sgg.validation import validate
-from sbg.weight_files import digest
 
 _RESUME_VERSION = 2
 _RECORD_SUFFIX = ".training.json"

@@ -17,18 +17,18 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from sbg.console import note
+from sbg.core.console import note
+from sbg.core.devices import World
+from sbg.core.errors import UserError
+from sbg.core.loops import long_loop
+from sbg.core.training_log import log_scalars
+from sbg.core.weight_files import ResumeFile
 from sbg.datasets import Scene
-from sbg.devices import World
-from sbg.errors import UserError
-from sbg.loops import long_loop
 from sbg.train_sgg.examples import Examples
 from sbg.train_sgg.label_frequencies import LabelFrequencies
 from sbg.train_sgg.method import Method
 from sbg.train_sgg.objective import ScoredBatch, batch_loss
 from sbg.train_sgg.validation import validate
-from sbg.training_log import log_scalars
-from sbg.weight_files import ResumeFile
 
 StepHook = Callable[[Tensor, Tensor, Tensor], object]
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from sbg import limits
+from sbg.core import limits
+from sbg.core.errors import UserError
 from sbg.datasets import fingerprint, read_dictionary
-from sbg.errors import UserError
 from tests.datasets.writers import (
     CLASSES,
     PREDICATES,

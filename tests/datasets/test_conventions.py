@@ -2,7 +2,7 @@
 
 import pytest
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from tests.datasets.writers import (
     HEIGHT,
     PREDICATES,

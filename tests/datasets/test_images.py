@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
+from sbg.core.errors import UserError
 from sbg.datasets import check_images, read_image
 from sbg.datasets.images import read_upright_image
-from sbg.errors import UserError
 from tests.datasets.writers import (
     HEIGHT,
     WIDTH,

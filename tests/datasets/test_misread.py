@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from sbg import load_settings
+from sbg.core.errors import UserError
 from sbg.datasets import load_dataset, read_image
-from sbg.errors import UserError
 from tests.datasets import writers
 from tests.datasets.writers import WRITERS, Graph, all_scenes, coco_contents, edit_json, load, write_json
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from sbg.core.errors import UserError
 from sbg.datasets import check_images, fingerprint
-from sbg.errors import UserError
 from tests.datasets.writers import PREDICATES, WRITERS, all_scenes, edit_json, load, some_graphs, write_images
 
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sbg.core.errors import UserError
 from sbg.datasets import fingerprint
 from sbg.datasets.formats import FORMATS, recognise
-from sbg.errors import UserError
 from tests.datasets.writers import (
     CLASSES,
     PREDICATES,

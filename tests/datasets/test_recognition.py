@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from sbg.core.errors import UserError
 from sbg.datasets import contents, fingerprint, read_dictionary
 from sbg.datasets.formats import recognise
-from sbg.errors import UserError
 from tests.datasets.writers import (
     CLASSES,
     PREDICATES,

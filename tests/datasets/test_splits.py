@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from tests.datasets.writers import coco_contents, distinct_graphs, load, some_graphs, write_coco, write_json
 
 

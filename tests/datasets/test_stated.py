@@ -3,8 +3,8 @@
 import h5py
 import pytest
 
+from sbg.core.errors import UserError
 from sbg.datasets import read_dictionary
-from sbg.errors import UserError
 from tests.datasets import writers
 from tests.datasets.writers import (
     HEIGHT,

@@ -3,9 +3,9 @@ import re
 import numpy as np
 import pytest
 
+from sbg.core.errors import UserError
 from sbg.datasets import check_images, fingerprint
 from sbg.datasets.formats import vg_images
-from sbg.errors import UserError
 from tests.datasets.writers import (
     Graph,
     all_scenes,

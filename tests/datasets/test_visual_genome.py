@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sbg import load_settings
+from sbg.core.errors import UserError
 from sbg.datasets import check_images, fingerprint, load_dataset
 from sbg.datasets.formats import vg_images
-from sbg.errors import UserError
 from sbg.project.check import changed_data
 from sbg.project.lineages import record
 from sbg.project.project import Project

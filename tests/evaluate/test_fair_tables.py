@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate import Inf, Results, Selection, evaluate, join_results, paired_difference
 from support.outputs import Sharpened, draw_images, make_header, with_rows, write_cache, write_split
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate import paired_difference
 from sbg.metrics.intervals import Resampling
 from support.simulation import called_significant, coverage, draw_results, population

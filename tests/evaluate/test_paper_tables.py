@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate import Results, Selection, evaluate, join_results, paired_difference
 from sbg.evaluate.groups import thirds
 from support.outputs import (

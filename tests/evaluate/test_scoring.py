@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from sbg.cache_schema import Part
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate import Dlfe, LogitAdjust, Reweight, Uncorrected, score_parts
 from sbg.metrics import scoring
 from sbg.metrics.ranking import Ranker

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from sbg import fitting_splits
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate import Dlfe, LogitAdjust, Results, evaluate, score_parts
 from support.outputs import (
     BASELINE_ROWS,

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from sbg import devices
+from sbg.core import devices
+from sbg.core.devices import describe_device, join_world, pick_device
+from sbg.core.errors import UserError
 from sbg.datasets.synthetic import write_scenes
-from sbg.devices import describe_device, join_world, pick_device
-from sbg.errors import UserError
 from sbg.models import SceneGraphModel
 
 

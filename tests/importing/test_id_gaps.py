@@ -2,8 +2,8 @@
 
 import pytest
 
+from sbg.core.errors import CacheError
 from sbg.datasets import read_dictionary
-from sbg.errors import CacheError
 from sbg.importing.id_gaps import in_model_order
 from sbg.importing.numbering import Vocabulary
 from tests.datasets.writers import write_json

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models import RelationConfig, SceneGraphModel, load_model, load_weights
 from sbg.models.boxes import union_boxes
-from sbg.models.config import preset_entries
 from sbg.models.detectors.backbone import BackboneDetector
 from sbg.models.pooling import average_cells, union_keys
+from sbg.models.registry import preset_entries
 from sbg.models.weights import read_header, save_weights
 from sbg.settings import Settings
 from tests.train_sgg.colour_detector import ColourDetector

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sbg.cache_schema import Cache
+from sbg.core.errors import UserError
 from sbg.datasets.synthetic import write_scenes
-from sbg.errors import UserError
 from sbg.extract import extract
 from sbg.models import Context, RelationModel, load_weights, model_names, register_model, registry, zoo
 from sbg.settings import Settings, save_settings

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from sbg.core.errors import UserError
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
-from sbg.errors import UserError
 from sbg.models import downloads
 from sbg.settings import load_settings
 

@@ -8,8 +8,8 @@ import torch
 from PIL import ExifTags, Image
 
 from sbg.cache_schema import Cache
+from sbg.core.errors import UserError
 from sbg.corrections.changes import ChangedPredicates
-from sbg.errors import UserError
 from sbg.models import load_weights
 from sbg.models.weights import save_weights
 from sbg.pairs import Pairs

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.predict import BoxesFile, draw_graph, load_predictor, predict_files
 from sbg.predict.images import rgb_image
 from tests.datasets.writers import write_json

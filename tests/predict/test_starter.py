@@ -10,9 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from sbg import UserError, starter
+from sbg import UserError
 from sbg.cache_schema import Lineage
 from sbg.datasets import image_digests, load_dataset
+from sbg.models import starter
 from sbg.models.detectors import matched
 from sbg.models.detectors.hub import DEFAULT_DETECTOR, HubDetector
 from sbg.models.weights import read_header

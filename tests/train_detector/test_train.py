@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from sbg.core.errors import UserError
 from sbg.datasets import load_dataset, read_image
-from sbg.errors import UserError
 from sbg.models.boxes import box_iou
 from sbg.models.detectors.build import build_detector
 from sbg.settings import load_settings

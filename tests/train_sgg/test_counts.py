@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from sbg.core.errors import UserError
 from sbg.datasets import Scene
-from sbg.errors import UserError
 from sbg.models.layers import FrequencyTerm
 from sbg.train_sgg import train_sgg
 from sbg.train_sgg.counts import Counts

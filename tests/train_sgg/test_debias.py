@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from sbg import load_settings
+from sbg.core.errors import UserError
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
-from sbg.errors import UserError
 from sbg.models import load_weights
 from sbg.models.batch import UnionBlend
 from sbg.models.boxes import union_boxes

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from sbg.core.errors import UserError
 from sbg.datasets import load_dataset
-from sbg.errors import UserError
 from sbg.models import load_weights
 from sbg.models.weights import read_header
 from sbg.settings import save_settings

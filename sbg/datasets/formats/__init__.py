@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import coco, gqa200, gqa_raw, open_images, psg, reltr, vg_h5, vg_json, vrd
 from sbg.datasets.records import read_json
 from sbg.datasets.source import Source
-from sbg.errors import UserError
 from sbg.settings import DataSettings
 
 

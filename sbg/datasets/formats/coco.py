@@ -8,8 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
-from sbg.boxes import BoxFormat
-from sbg.conventions import is_background, option
+from sbg.core.boxes import BoxFormat
+from sbg.core.conventions import is_background, option
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, BoxMode, FileName, Id, Name, Side
@@ -17,7 +18,6 @@ from sbg.datasets.scene import BACKGROUND, Scene
 from sbg.datasets.source import Source
 from sbg.datasets.split_names import splits_in
 from sbg.datasets.vocabulary import Vocabulary, with_background
-from sbg.errors import UserError
 
 T = TypeVar("T")
 

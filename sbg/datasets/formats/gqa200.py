@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbg.conventions import strip_background
+from sbg.core.conventions import strip_background
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
 from sbg.datasets.scene import BACKGROUND, Scene
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Kind, with_background
-from sbg.errors import UserError
 
 # Every box of this test image is zero, and published results leave it out.
 _SKIPPED_POSITION, _SKIPPED_NAME = 5579, "2315749.jpg"

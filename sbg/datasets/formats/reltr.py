@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import coco
@@ -11,7 +12,6 @@ from sbg.datasets.scene import BACKGROUND, SPLITS
 from sbg.datasets.sizes import corrected_sizes
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import listed_predicates, with_background
-from sbg.errors import UserError
 
 _Relations = dict[Id, list[tuple[Index, Index, Index]]]
 """The relations by image id. Subject and object are positions among that image's annotations."""

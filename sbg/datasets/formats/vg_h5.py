@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import vg_images
@@ -19,7 +20,6 @@ from sbg.datasets.scene import SPLITS, Scene
 from sbg.datasets.sizes import corrected_sizes
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Vocabulary
-from sbg.errors import UserError
 
 _VG1800_PREDICATES = 1_807
 

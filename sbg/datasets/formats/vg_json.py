@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import vg_images
@@ -22,7 +23,6 @@ from sbg.datasets.scene import Scene, Splits
 from sbg.datasets.sizes import corrected_sizes
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Kind, with_background
-from sbg.errors import UserError
 
 CONTENTS = (Contents.VG_SCENE_GRAPHS, Contents.VG_RELATIONSHIPS)
 ENTRIES = ("top_classes", "top_predicates", "class_aliases", "predicate_aliases")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.images import image_size
@@ -10,7 +11,6 @@ from sbg.datasets.records import Box, FileName, Index, Name, Side
 from sbg.datasets.scene import Scene
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Kind, listed_classes, listed_predicates
-from sbg.errors import UserError
 
 
 @dataclass(frozen=True)

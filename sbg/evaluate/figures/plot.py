@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from sbg.cache_schema import Cache
-from sbg.conventions import require_choice
+from sbg.core.conventions import require_choice
+from sbg.core.errors import UserError
+from sbg.core.files import replacing, require_replaceable
 from sbg.corrections import Dlfe, LogitAdjust, Uncorrected
 from sbg.corrections.names import DEFAULT_GENERATOR
-from sbg.errors import UserError
 from sbg.evaluate.figures import charts
 from sbg.evaluate.figures.before_and_after import Comparison, before_and_after
 from sbg.evaluate.figures.style import FORMATS, POINTS_PER_INCH, render, styled
@@ -21,7 +22,6 @@ from sbg.evaluate.results import Results
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, rows_called, table_rows
 from sbg.evaluate.text import all_listed, listed
-from sbg.files import replacing, require_replaceable
 
 COLUMN_WIDTH = 237.0
 """The width of one column of a two-column paper, in points."""

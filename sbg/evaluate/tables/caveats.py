@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate.results import Results
 from sbg.evaluate.tables.rows import Row, pairing
 from sbg.metrics.scores import Key, metric_named

@@ -10,7 +10,8 @@ from pathlib import Path
 import pandas as pd
 
 from sbg.cache_schema.lineage import relative_path
-from sbg.errors import UserError
+from sbg.core.errors import UserError
+from sbg.core.files import is_unrecorded_json, replacing_together, require_replaceable, take_over
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.results import Results, compared_keys, difference_table
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
@@ -30,8 +31,6 @@ from sbg.evaluate.values import (
     spread,
     value_frame,
 )
-from sbg.files import replacing_together, require_replaceable
-from sbg.legacy.files import is_unrecorded_json, take_over
 from sbg.metrics.intervals import Resampling
 from sbg.metrics.scores import METRICS, Key, metric_named
 

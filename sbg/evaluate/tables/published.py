@@ -9,7 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate.text import all_listed
 from sbg.evaluate.values import APPROXIMATE, Column
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sbg.cache_schema import Lineage
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.lineage import file_key, generator_key, split_key
-from sbg.errors import UserError
+from sbg.core.digests import digest
+from sbg.core.errors import UserError
 from sbg.evaluate.records import RowKey
 from sbg.evaluate.results import Results
 from sbg.evaluate.text import all_listed, listed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate.results import Results
 from sbg.evaluate.text import all_listed, listed
 from sbg.metrics.open_images import OPEN_IMAGES_KS

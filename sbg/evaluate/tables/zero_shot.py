@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.evaluate.results import Results
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from sbg.boxes import BoxFormat, to_corners
 from sbg.cache_schema.header import ScoreKind, Task
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
-from sbg.conventions import option
-from sbg.errors import CacheError
+from sbg.core.boxes import BoxFormat, to_corners
+from sbg.core.conventions import option
+from sbg.core.errors import CacheError
 from sbg.importing.results_files.torch_file import StandIn, load_torch_file
 from sbg.importing.validation import Conventions
 

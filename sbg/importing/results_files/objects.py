@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sbg.boxes import MATCH_IOU, inclusive_iou
 from sbg.cache_schema.header import Task
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
-from sbg.conventions import is_clearly_more
-from sbg.errors import CacheError
+from sbg.core.boxes import MATCH_IOU, inclusive_iou
+from sbg.core.conventions import is_clearly_more
+from sbg.core.errors import CacheError
 from sbg.importing.results_files.layouts import Prediction
 
 Image = tuple[Prediction, AnnotatedImage]

@@ -9,8 +9,8 @@ import numpy as np
 
 from sbg.cache_schema.header import Task
 from sbg.cache_schema.images import AnnotatedImage
+from sbg.core.errors import CacheError
 from sbg.datasets import Dataset, read_dictionary
-from sbg.errors import CacheError
 from sbg.importing.id_gaps import in_model_order
 from sbg.importing.numbering import Vocabulary, numbered
 from sbg.importing.outputs import Outputs, check_vocabulary_size

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from sbg.cache_schema.part import Array
-from sbg.errors import CacheError
+from sbg.core.errors import CacheError
 
 _LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the padding.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import ijson
 
-from sbg.console import note
+from sbg.core.console import note
 from sbg.datasets.records import open_as_utf8
 from sbg.importing.results_files.layouts import ResultsFile
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.settings import Task
 
 T = TypeVar("T")

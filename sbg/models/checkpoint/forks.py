@@ -7,7 +7,7 @@ entries, but IETrans reads none of them.
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.checkpoint.config import RELATION_HEAD, Config
 from sbg.models.checkpoint.entries import entry_names, is_among
 from sbg.models.detectors.foreign import ForeignWeights

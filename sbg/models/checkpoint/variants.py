@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.checkpoint.config import IMPORT_INSTEAD, RELATION_HEAD, Config
 from sbg.models.checkpoint.entries import DETECTOR_SECTIONS, is_among, unknown_entries
 from sbg.models.checkpoint.forks import CodeBase, Predictor

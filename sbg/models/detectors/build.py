@@ -6,10 +6,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
+from sbg.core.weight_files import DETECTOR_KEY, load_tensors, read_metadata, save_tensors
 from sbg.models.detectors.base import Detector
 from sbg.settings import Settings
-from sbg.weight_files import DETECTOR_KEY, load_tensors, read_metadata, save_tensors
 
 # This maps the "kind" in a detector's description to the module and the class that implement it.
 _KINDS = {

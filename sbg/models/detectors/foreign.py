@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbg.errors import NO_YOLO, UserError
+from sbg.core.errors import NO_YOLO, UserError
 
 # A pickle of NumPy arrays calls only these names. NumPy 2 renamed `numpy.core` and still reads the old name.
 _ARRAY_GLOBALS = re.compile(

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sbg.errors import UserError
-from sbg.files import replacing
-from sbg.weight_files import digest
+from sbg.core.errors import UserError
+from sbg.core.files import replacing
+from sbg.core.weight_files import digest
 
 _MAX_BYTES = 4 * 1024**3
 

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from sbg.errors import UserError, refuse_detector_file
+from sbg.core.errors import UserError, refuse_detector_file
 from sbg.models.boxes import box_iou, clip_boxes
 from sbg.models.detectors.base import rows_by_shape
 from sbg.models.detectors.class_matching import ClassMatch

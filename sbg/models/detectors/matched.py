@@ -8,12 +8,12 @@ from typing import Self
 import torch
 from PIL.Image import Image
 
-from sbg.devices import explain_out_of_memory, pick_device
-from sbg.errors import UserError
+from sbg.core.devices import explain_out_of_memory, pick_device
+from sbg.core.errors import UserError
+from sbg.core.weight_files import digest
 from sbg.models.detectors.class_matching import match_classes
 from sbg.models.detectors.hub import DEFAULT_DETECTOR, LabelledBoxes, load_hub_detector
 from sbg.settings import DetectorSettings
-from sbg.weight_files import digest
 
 # The default detector was trained on short sides from 480 to 800. At 600 it takes half as long as at 800.
 _DEFAULT_SHORT_SIDE = 600

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.detectors.base import Transform
 from sbg.models.detectors.frozen import OutputStore
 from sbg.settings import PRETRAINED_TRANSFORMER

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sbg.boxes import intersection_area
-from sbg.errors import UserError
+from sbg.core.boxes import intersection_area
+from sbg.core.errors import UserError
 from sbg.models.batch import Context, ObjectBatch, best_classes
 from sbg.models.boxes import box_iou
 from sbg.models.config import RelationConfig

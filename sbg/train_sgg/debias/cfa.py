@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from sbg.core.loops import long_loop
 from sbg.datasets import Scene
-from sbg.loops import long_loop
 from sbg.models.batch import ObjectBatch, UnionBlend
 from sbg.models.boxes import union_boxes
 from sbg.models.sampling import Boxes, Indices

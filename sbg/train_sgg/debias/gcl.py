@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.layers import FrequencyTerm, GatedHead, pair_linear
 from sbg.train_sgg.method import Batch, Method, Outputs, Setup
 

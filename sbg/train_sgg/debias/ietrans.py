@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sbg.console import note
+from sbg.core.console import note
 from sbg.datasets import Scene
 from sbg.models.boxes import box_iou
 from sbg.models.sampling import Indices, SampledPairs, relations_among

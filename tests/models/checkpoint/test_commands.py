@@ -8,8 +8,8 @@ import torch
 
 from sbg import load_settings
 from sbg.cache_schema import Cache
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.cache import sealed
+from sbg.core.digests import digest
 from sbg.datasets import fingerprint, load_dataset, read_image
 from sbg.datasets.synthetic import write_scenes
 from sbg.models.checkpoint.config import RELATION_HEAD

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.boxes import box_iou, nms
 from sbg.models.checkpoint import describe_checkpoint, load_checkpoint
 from sbg.models.checkpoint.config import read_config

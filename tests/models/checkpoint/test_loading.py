@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.checkpoint import describe_checkpoint, load_checkpoint
 from sbg.models.detectors.build import build_detector, rebuild_detector
 from sbg.settings import DetectorSettings, ModelSettings, Settings

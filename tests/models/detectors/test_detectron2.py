@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.boxes import clip_boxes
 from sbg.models.detectors.build import build_detector, rebuild_detector
 from sbg.settings import DetectorSettings, ModelSettings, Settings, load_settings

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.detectors.foreign import read_foreign_weights
 
 SAVERS = {

@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.detectors.class_matching import match_classes
 from sbg.models.detectors.hub import LabelledBoxes, load_hub_detector
 from tests.models.detectors.hub_models import CLOSED, LABELS, OPEN, save_detector

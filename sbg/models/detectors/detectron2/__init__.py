@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 
 if find_spec("detectron2") is None:
     raise UserError(

@@ -9,7 +9,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
-from sbg.errors import UserError
+from sbg.core.errors import UserError
 from sbg.models.detectors.config import ASPECT_RATIOS, DetectorConfig
 from sbg.models.detectors.trunks import Trunk
 

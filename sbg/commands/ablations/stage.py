@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbg.ablate.variants import TABLES, Variant
 from sbg.cache_schema import Cache
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.lineage import relative_path
-from sbg.console import note
+from sbg.commands.ablations.variants import TABLES, Variant
+from sbg.core.console import note
+from sbg.core.digests import digest
+from sbg.core.files import replacing_together, require_replaceable, scratch_folder
 from sbg.corrections import CannotFitError, Correction, Reweight, Uncorrected, fitting_splits
 from sbg.evaluate import Results, Scores, paired_difference, score_parts
 from sbg.evaluate.records import Record
@@ -20,7 +21,6 @@ from sbg.evaluate.rows import new_rows
 from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.tallies_file import TALLIES_FILE
 from sbg.evaluate.text import with_notes, write_csv
-from sbg.files import replacing_together, require_replaceable, scratch_folder
 from sbg.overlap.splits import require_unseen
 from sbg.settings import Settings
 from sbg.train_bgan import PaperRecipe, Recipe, train_generator
@@ -125,7 +125,7 @@ class _Study:
 
     def _run_both_modes(self, seed: int) -> None:
         # The import is here because every other table runs without stage 1 and its libraries.
-        from sbg.ablate.joint import train_both_ways
+        from sbg.commands.ablations.joint import train_both_ways
 
         recipe = self._recipe(PaperRecipe())
         with scratch_folder(self.folder) as scratch:

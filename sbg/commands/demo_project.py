@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from sbg.cache_schema import Cache
-from sbg.console import say
+from sbg.core.console import say
+from sbg.core.errors import UserError
+from sbg.core.files import require_replaceable
 from sbg.datasets import load_dataset, read_image
 from sbg.datasets.formats.coco import FILE_NAME
 from sbg.datasets.synthetic import write_scenes
-from sbg.errors import UserError
 from sbg.evaluate import Results
 from sbg.evaluate.folder import EXAMPLE_FILE
 from sbg.extract import extract
-from sbg.files import require_replaceable
 from sbg.predict import draw_graph, load_predictor
 from sbg.project.project import Project
 from sbg.project.scoring import evaluate_project, require_replaceable_results

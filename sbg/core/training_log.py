@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import SupportsFloat
 
-from sbg.errors import UserError, pip_install
+from sbg.core.errors import UserError, pip_install
 
 _logger: ContextVar[Callable[[str, int, Mapping[str, SupportsFloat]], None] | None] = ContextVar(
     "logger", default=None

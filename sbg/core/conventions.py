@@ -14,8 +14,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from sbg.boxes import BoxFormat, to_corners
-from sbg.errors import CacheError
+from sbg.core.boxes import BoxFormat, to_corners
+from sbg.core.errors import CacheError
 
 PIXEL_FORMATS: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
 # Names that may mean the background, in lower case and without punctuation. The clearest ones come first.

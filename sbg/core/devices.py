@@ -14,7 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from sbg.errors import UserError, pip_install
+from sbg.core.errors import UserError, pip_install
 
 # The first drivers of CUDA 12 and 13, and the compute capabilities that torch's builds for them cover.
 _CUDA_12_DRIVER, _CUDA_13_DRIVER = 525, 580

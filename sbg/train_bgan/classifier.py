@@ -12,10 +12,10 @@ from sbg.cache_schema import Header, Part
 from sbg.cache_schema.header import BACKGROUND, CLASSIFIER, ScoreKind
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.record import as_numpy
-from sbg.conventions import ScoreCheck
+from sbg.core.conventions import ScoreCheck
+from sbg.core.devices import explain_out_of_memory
+from sbg.core.errors import UserError
 from sbg.corrections import Split
-from sbg.devices import explain_out_of_memory
-from sbg.errors import UserError
 from sbg.train_bgan import Generator, Recipe
 from sbg.train_bgan.recipes import resolve_recipe
 from sbg.train_bgan.stage import new_generator

@@ -1,16 +1,25 @@
-"""Keeping the memory of the process near what it uses."""
+"""Long loops that compute with torch, during which the memory of the process stays near what it uses."""
 
 import ctypes
 import os
 import platform
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
+
+from sbg.core.console import progress
 
 T = TypeVar("T")
 
 _MOST_GROWTH = 1.25
+
+
+def long_loop(items: Iterable[T], description: str, total: int | None = None) -> Generator[T, None, None]:
+    """Yield `items`, show the progress, and give the memory that torch has freed back to the system."""
+    with closing(progress(items, description, total)) as shown:
+        yield from releasing_freed_memory(shown)
 
 
 def releasing_freed_memory(items: Iterable[T]) -> Iterator[T]:

@@ -6,7 +6,7 @@ is unchanged since. No option lifts this rule. To know its files, sbg keeps a re
 """
 
 import errno
-import hashlib
+import json
 import os
 import shutil
 import uuid
@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import xxhash
 from filelock import FileLock
 
-from sbg.errors import UserError
+from sbg.core.console import note
+from sbg.core.digests import digest_bytes
+from sbg.core.errors import UserError
 
 RECORDS = ".sbg"
 _SCRATCH_PREFIX = ".sbg-scratch-"
@@ -28,6 +29,17 @@ _OTHER_PLACE = "choose another place for the output"
 Owner = str | Callable[[Path], bool]
 """Whom a file is written for. A text names the model, and goes into the file's record. A function takes the
 place of a record: it reads an existing file, and tells whether that file may be replaced."""
+
+
+def take_over(folder: Path, names: Iterable[str]) -> None:
+    """Record the files of a release that kept no records as sbg's own, and keep a copy of each."""
+    paths = [folder / name for name in names if (folder / name).is_file() and not has_record(folder / name)]
+    copies = next(folder / name for name in numbered("earlier-release") if not (folder / name).exists())
+    copies.mkdir(exist_ok=True)
+    for path in paths:
+        shutil.copy2(path, copies)
+        record_as_own(path)
+    note(f"sbg cannot tell whether you edited the files of an earlier release, so {copies} has a copy.")
 
 
 def why_protected(path: Path, owner: Owner = "") -> str | None:
@@ -155,12 +167,12 @@ def _explain_full_disk(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: {error.strerror}; free some disk space and run the command again") from None
 
 
-def digest_bytes(path: Path) -> str:
-    """Return a digest of the bytes of a file."""
-    algorithm: Any = xxhash.xxh3_64
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
-
-
 def _digest_text(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(text))
+
+
+def is_unrecorded_json(path: Path, *keys: str) -> bool:
+    """Return whether `path` has no record, and is a JSON file with the `keys` that sbg writes there."""
+    with suppress(OSError, ValueError, AttributeError):
+        return not has_record(path) and json.loads(path.read_bytes()).keys() >= set(keys)
+    return False

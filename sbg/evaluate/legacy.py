@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.lineage import file_key, generator_key
 from sbg.cache_schema.part import Array
+from sbg.core.digests import digest
 
 # The settings that each baseline of a table was asked for.
 _BASELINES: dict[str, dict[str, Any]] = {

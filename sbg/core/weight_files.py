@@ -20,9 +20,9 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from sbg.cache_schema.weights import checksum, digest_tensors, encode_weights
-from sbg.errors import UserError
-from sbg.files import has_record, record_as_own, replacing, require_replaceable
+from sbg.core.digests import checksum, digest_tensors, encode_weights
+from sbg.core.errors import UserError
+from sbg.core.files import has_record, record_as_own, replacing, require_replaceable
 
 MODEL_KEY, DETECTOR_KEY = "sbg.model", "sbg.detector"
 

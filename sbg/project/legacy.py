@@ -14,14 +14,14 @@ from typing import Any
 import xxhash
 
 from sbg.cache_schema import Header, Lineage, Manifest
-from sbg.cache_schema.bundle import digest
 from sbg.cache_schema.images import ImageDigests
+from sbg.core.digests import digest
+from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata, tensors_digest
 from sbg.datasets import SPLITS, Dataset, Scene, fingerprint
 from sbg.datasets.splits import validation_sample
 from sbg.project.inputs import DETECTOR_IMAGES, DataInput, GroundTruth, ImageFiles, Input, Names, scenes_of
 from sbg.project.project import Project
 from sbg.settings import NO_DEBIASING
-from sbg.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata, tensors_digest
 
 _BLOCK_BYTES = 4096
 _COMPRESSED_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8")
