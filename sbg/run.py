@@ -1,19 +1,52 @@
-"""`sbg run`, which makes every output that is missing or out of date, from the detector to the table."""
+"""`sbg run`, which makes every output that is missing or out of date, from the detector to the table.
 
-from collections.abc import Sequence
+The first three stages are imported only when they run, because their libraries take seconds to import.
+"""
 
-from sbg.core.console import note
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from sbg.cache_schema import Cache
+from sbg.core.console import note, say
 from sbg.core.errors import UserError
 from sbg.corrections import Correction
 from sbg.evaluate import Results
-from sbg.project.check import Outdated, current_cache, outdated, why_out_of_date
-from sbg.project.generators import configured_recipe
-from sbg.project.making import Request
+from sbg.project.check import Outdated, current_cache, is_current, outdated, why_out_of_date
+from sbg.project.generators import configured_recipe, train_and_save, train_generators, wanted_recipe
+from sbg.project.output import Output
 from sbg.project.project import Project
 from sbg.project.records import default_detector_path, is_own_cache
-from sbg.project.scoring import require_replaceable_results
-from sbg.project.stages import RESULTS, STAGES, Stage
+from sbg.project.scoring import evaluate_project, require_replaceable_results
+from sbg.project.stages import CACHE, DETECTOR, GENERATOR, MODEL, RESULTS, SPLIT, STAGES, Stage
 from sbg.settings import Settings, set_detector_weights
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a stage is asked to make.
+
+    Attributes:
+        outputs: The outputs that are missing or out of date.
+        force: Whether the stage may replace weights and extracted splits.
+        command: The command line, for run.json.
+        methods: The user's corrections, which are scored too.
+    """
+
+    project: Project
+    stage: Stage
+    outputs: Sequence[Output]
+    force: bool
+    command: str | None
+    methods: Sequence[Correction]
+
+    def settings_for(self, output: Output) -> Settings:
+        """Return the project's settings, with the options that `output` was first given."""
+        settings = self.project.settings
+        for entry, value in output.options.items():
+            if entry in self.stage.options:
+                section, name = entry.split(".")
+                settings = settings.override(section, **{name: value})
+        return settings
 
 
 def run(
@@ -63,7 +96,7 @@ def run(
         if wanted or (stage is RESULTS and methods):
             if not made:
                 require_replaceable_results(project)
-            made[stage] = stage.make(Request(project, wanted, stage.options, force, command, methods))
+            made[stage] = MAKERS[stage](Request(project, stage, wanted, force, command, methods))
             project = project.refreshed()
         if detector and detector.exists() and settings.path:
             set_detector_weights(settings.path, detector)
@@ -106,3 +139,64 @@ def _announce_or_refuse(project: Project, findings: list[Outdated], force: bool)
         advice = f"replace it and all the outputs that depend on it with {project.command('run', '--force')}"
         raise UserError(f"{first}; {first.advice if first.is_foreign else advice}")
     return {finding.output.place for finding in findings}
+
+
+def _make_detector(request: Request) -> None:
+    (output,) = request.outputs
+    if output.lineage is None and is_current(request.project, MODEL):
+        return  # A model's file holds its detector, so an up-to-date model needs no detector file.
+    from sbg.train_detector import describe_detector, train_detector
+
+    iterations = output.lineage.settings.get("iterations") if output.lineage else None
+    trained = train_detector(request.settings_for(output), iterations=iterations, force=request.force)
+    say(describe_detector(trained))
+
+
+def _make_model(request: Request) -> None:
+    from sbg.train_sgg import train_sgg
+
+    train_sgg(request.settings_for(request.outputs[0]), force=request.force)
+
+
+def _make_cache(request: Request) -> None:
+    """Replace the cache, with all its splits."""
+    _make_splits(replace(request, outputs=list(SPLIT.outputs(request.project))))
+
+
+def _make_splits(request: Request) -> None:
+    from sbg.extract import extract
+
+    wanted = {output.name: request.settings_for(output) for output in request.outputs}
+    for options in dict.fromkeys(settings.extract for settings in wanted.values()):
+        splits = [split for split, settings in wanted.items() if settings.extract == options]
+        for split, manifest in extract(wanted[splits[0]], splits, force=request.force).items():
+            say(f"{request.project.settings.cache}: {split} holds {manifest}")
+
+
+def _make_generators(request: Request) -> None:
+    """Train the requested generators. Without a train split, the cache is scored without generators."""
+    section, cache = request.project.settings.bgan, Cache(request.project.settings.cache)
+    for output in request.outputs if "train" in cache.splits() else ():
+        if (generator := output.content) is None:
+            train_generators(cache, section, seeds=[int(output.name)])
+        else:
+            train_and_save(
+                cache, section, wanted_recipe(generator, section), generator.seed, generator.method
+            )
+
+
+def _make_results(request: Request) -> Results:
+    return evaluate_project(
+        request.project, "test", request.project.settings.results, request.methods, command=request.command
+    )
+
+
+MAKERS: dict[Stage, Callable[[Request], object]] = {
+    DETECTOR: _make_detector,
+    MODEL: _make_model,
+    CACHE: _make_cache,
+    SPLIT: _make_splits,
+    GENERATOR: _make_generators,
+    RESULTS: _make_results,
+}
+"""The function that makes the outputs of each stage."""

@@ -31,11 +31,12 @@ from sbg.extract.probes import choose_precision, evenly_spaced, fit_projection
 from sbg.extract.recorder import Recorder
 from sbg.models import SceneGraphModel, load_model
 from sbg.models.detectors.matched import MatchedDetector
-from sbg.project.check import Outdated, out_of_date, require_current, why_out_of_date
+from sbg.project.check import require_current
 from sbg.project.data import DataSummary
+from sbg.project.decisions import kept_cache, splits_to_delete
 from sbg.project.lineages import cache_lineage, record
 from sbg.project.project import Project
-from sbg.project.stages import CACHE, MODEL, SPLIT
+from sbg.project.stages import MODEL, SPLIT
 from sbg.settings import Settings
 
 PART_IMAGES = 256
@@ -88,23 +89,21 @@ def extract(
     require_current(project, MODEL)
     with join_world() as world, exact_convolutions():
         model = _load_model(settings, data.summary, world)
-        new_header, existing = _make_header(model, data.summary, settings), project.cache
-        outdated = _outdated_outputs(project, existing, new_header, names) if existing else []
-        is_replaced = any(entry.stage is CACHE for entry in outdated)
-        for finding in outdated:
-            if finding.is_foreign or not force:
-                raise _refusal(finding)
-        kept = [] if existing is None or is_replaced else _whole_splits(existing, names, outdated)
-        if existing and kept == names and not outdated:
-            return {name: existing.manifest(name) for name in names}
-
+        new_header = header = _make_header(model, data.summary, settings)
+        difference = None
+        if project.cache:
+            header = _with_cache_settings(new_header, project.cache)
+            difference = project.cache.header.difference(header)
+        kept = kept_cache(project, names, difference, force)
+        if kept.cache and kept.whole == names and not kept.outdated:
+            return {name: kept.cache.manifest(name) for name in names}
+        is_replaced = project.cache is not None and kept.cache is None
         dataset, project = data.dataset.related(), project.refreshed()
-        header = new_header if existing is None or is_replaced else _with_cache_settings(new_header, existing)
         plans = [
             SplitPlan(
                 name,
                 dataset.splits[name],
-                header,
+                header if kept.cache else new_header,
                 settings.extract,
                 part_images,
                 record(project, SPLIT, name).derived_from(
@@ -112,13 +111,9 @@ def extract(
                 ),
             )
             for name in names
-            if name not in kept
+            if name not in kept.whole
         ]
-        deleted = (
-            []
-            if existing is None or is_replaced
-            else _splits_to_delete(project, existing, plans, outdated, force)
-        )
+        deleted = splits_to_delete(project, kept, {plan.name: plan.source for plan in plans}, force)
         world.wait_for_all()
         if world.rank == 0:
             if model.detector.strides or model.hub_detector:
@@ -126,12 +121,11 @@ def extract(
             found = Cache.find(settings.cache)
             if found and (is_replaced or found.is_unfinished_import()):
                 _clear(found)
-                existing = None
-            for split in deleted if existing else ():
+            for split in deleted:
                 note(f"Deleting split {split} of {settings.cache}.")
                 Cache(settings.cache).delete_split(split)
-            _check_room(model, plans, existing, Store(settings.cache))
-            if existing is None:
+            _check_room(model, plans, kept.cache, Store(settings.cache))
+            if kept.cache is None:
                 _create_cache(project, model, new_header, dataset, projection)
         world.wait_for_all()
         cache = Cache(settings.cache)
@@ -192,61 +186,6 @@ def _with_cache_settings(header: Header, cache: Cache) -> Header:
             "fingerprints": fingerprints,
         }
     )
-
-
-def _outdated_outputs(project: Project, cache: Cache, new_header: Header, names: list[str]) -> list[Outdated]:
-    """Return the whole cache if it is out of date, and otherwise the splits that are out of date."""
-    cache_output = next(iter(CACHE.outputs(project)), None)
-    if cache_output is None:
-        raise UserError(
-            f"{cache.location} was imported, and `sbg extract` never replaces an imported cache; "
-            "choose another --cache"
-        )
-    if outdated := why_out_of_date(project, CACHE, cache_output):
-        return [outdated]
-    if difference := cache.header.difference(_with_cache_settings(new_header, cache)):
-        return [
-            out_of_date(
-                project, CACHE, cache_output, f"the cache was made with {difference}", is_asked_for=True
-            )
-        ]
-    found = (
-        why_out_of_date(project, SPLIT, split, is_asked_for=split.name in names)
-        for split in SPLIT.outputs(project)
-    )
-    return list(filter(None, found))
-
-
-def _refusal(outdated: Outdated) -> UserError:
-    return (
-        outdated.refusal()
-        if outdated.is_foreign
-        else UserError(f"{outdated}; choose another --cache, or {outdated.advice}")
-    )
-
-
-def _whole_splits(cache: Cache, names: list[str], outdated: list[Outdated]) -> list[str]:
-    """Return the splits among `names` that are finished, up to date and undamaged."""
-    current = set(cache.splits()) - {entry.output.name for entry in outdated}
-    return [name for name in names if name in current and cache.is_whole(name)]
-
-
-def _splits_to_delete(
-    project: Project, cache: Cache, plans: list[SplitPlan], outdated: list[Outdated], force: bool
-) -> list[str]:
-    """Return the `outdated` splits, and the splits whose stored parts do not belong to their new plan."""
-    deleted = [entry.output.name for entry in outdated]
-    outputs = {output.name: output for output in SPLIT.outputs(project)}
-    for plan in plans:
-        if plan.name not in deleted and SplitWriter(cache, plan.name, plan.source).has_other_source():
-            # A finished split that gets here is up to date. It is only damaged, and the order of the data
-            # set's images has changed since it was written. So it may be deleted without --force.
-            cause = "the split was started with other data or settings"
-            finding = out_of_date(project, SPLIT, outputs[plan.name], cause, is_asked_for=True)
-            if finding.is_foreign or not (force or plan.name in cache.splits()):
-                raise _refusal(finding)
-            deleted.append(plan.name)
-    return deleted
 
 
 def _clear(cache: Cache) -> None:

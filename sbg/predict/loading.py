@@ -28,7 +28,7 @@ from sbg.project.project import Project
 from sbg.project.stages import GENERATOR, MODEL
 from sbg.settings import DetectorSettings, ModelSettings, Settings, Task, load_settings
 from sbg.train_bgan import Generator, load_generator, load_generators
-from sbg.train_bgan.saved import file_name
+from sbg.train_bgan.saved import current_generators, file_name
 
 _STARTER_REMARK = (
     "This is the starter model, which comes with sbg. It reads only labels and boxes. "
@@ -291,13 +291,13 @@ def _cached_generator(
     """
     if not (is_project_model or cache.header.fingerprints.get("model") == model.fingerprint):
         return None
+    project = Project(settings)
     generators = sorted(
-        load_generators(cache),
+        current_generators(cache, project.generators),
         key=lambda generator: (generator.method != settings.bgan.method, generator.seed),
     )
     if not generators:
         return None
-    project = Project(settings)
     for output in GENERATOR.outputs(project):
         if output.name == file_name(generators[0]) and output.flaw:
             raise out_of_date(project, GENERATOR, output, output.flaw, is_asked_for=False).refusal()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,12 @@ import numpy as np
 from sbg.cache_schema import Cache, Lineage
 from sbg.core.console import note
 from sbg.core.errors import UserError
-from sbg.project import legacy
 from sbg.project.inputs import DataInput, Input, cache_inputs, data_inputs, file_inputs, present_digest
-from sbg.project.outputs import Output
-from sbg.project.project import Project, recorded_entries
+from sbg.project.output import Output
+from sbg.project.project import Project
 from sbg.project.records import is_own_cache
-from sbg.project.stages import CACHE, DETECTOR, SPLIT, STAGES, Stage
-from sbg.settings import DEFAULT_CONFIG, DataSettings, Settings
-
-_DEFAULTS = recorded_entries(Settings(data=DataSettings(path=Path())))
+from sbg.project.stages import CACHE, DETECTOR, MODEL, SPLIT, STAGES, Stage
+from sbg.settings import DEFAULT_CONFIG
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ def why_out_of_date(
     if (lineage := output.lineage) is None:
         return None
     cached = cache_inputs(project) if lineage.splits or lineage.generators else []
-    inputs = [*cached, *data_inputs(), *file_inputs(), *legacy.recorded_inputs(lineage)]
+    inputs = [*cached, *data_inputs(), *file_inputs(), *output.further_inputs]
     changed = _changed_input(project, lineage, inputs)
     if isinstance(changed, DataInput) and stage.place_entry and _is_of_other_data(project, output):
         made = "extracted from" if stage is CACHE else "trained on"
@@ -150,11 +146,8 @@ def current_cache(project: Project) -> Cache:
 
 def changed_data(project: Project, lineage: Lineage) -> str | None:
     """Describe what has changed in the data set since `lineage` was recorded, or return None."""
-    inputs = [
-        source
-        for source in (*data_inputs(), *legacy.recorded_inputs(lineage))
-        if isinstance(source, DataInput)
-    ]
+    output = MODEL.upgraded(project, Output("", (), lineage))
+    inputs = [source for source in (*data_inputs(), *output.further_inputs) if isinstance(source, DataInput)]
     changed = _changed_input(project, lineage, inputs)
     return changed.describe_change(project, lineage.fitted_on) if changed else None
 
@@ -168,8 +161,7 @@ def _changed_input(project: Project, lineage: Lineage, inputs: Iterable[Input]) 
 
 def _changed_setting(project: Project, stage: Stage, output: Output, is_asked_for: bool) -> str | None:
     settings, lineage = project.settings, output.lineage or Lineage()
-    defaults = {entry: _DEFAULTS[entry] for entry in stage.settings if legacy.lists_every_setting(lineage)}
-    used = defaults | lineage.settings | dict(output.unattributed if is_asked_for else {})
+    used = lineage.settings | dict(output.unattributed if is_asked_for else {})
     # An option of `extract` applies only to the splits that are asked for, and an option of `train-sgg` does
     # not apply to the detector. Other outputs are compared with the value in the settings file.
     in_file = {

@@ -14,20 +14,53 @@ from typing import Any
 import xxhash
 
 from sbg.cache_schema import Header, Lineage, Manifest
-from sbg.cache_schema.images import ImageDigests
+from sbg.cache_schema.images import ImageDigests, encode_digests
 from sbg.core.digests import digest
 from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata, tensors_digest
 from sbg.datasets import SPLITS, Dataset, Scene, fingerprint
 from sbg.datasets.splits import validation_sample
 from sbg.project.inputs import DETECTOR_IMAGES, DataInput, GroundTruth, ImageFiles, Input, Names, scenes_of
-from sbg.project.project import Project
-from sbg.settings import NO_DEBIASING
+from sbg.project.output import Output
+from sbg.project.project import Project, recorded_entries
+from sbg.settings import NO_DEBIASING, DataSettings, Settings
 
+_DEFAULTS = recorded_entries(Settings(data=DataSettings(path=Path())))
 _BLOCK_BYTES = 4096
 _COMPRESSED_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8")
 
 
-def upgraded(lineage: Lineage) -> Lineage:
+def upgraded_output(project: Project, output: Output, entries: Sequence[str]) -> Output:
+    """Complete an output with what an earlier release did not record. `entries` are its stage's settings."""
+    if (lineage := output.lineage) is None:
+        return output
+    lineage, unattributed = _with_debias_entry(lineage), {}
+    # Version 1 kept only some settings. Later versions kept all that they had, so a missing one is newer.
+    if lineage.settings and not any(key.startswith("v1 ") for key in lineage.inputs):
+        defaults = {entry: _DEFAULTS[entry] for entry in entries}
+        lineage = lineage.model_copy(update={"settings": defaults | lineage.settings})
+    if isinstance(output.content, Manifest):
+        unattributed = _split_options(output.content)
+    elif isinstance(output.content, dict):
+        unattributed = _model_options(project, output.content)
+    return replace(output, lineage=lineage, unattributed=unattributed, further_inputs=_inputs(lineage))
+
+
+def upgraded_lineage(project: Project, lineage: Lineage) -> Lineage:
+    """Return the lineage of weights with today's entries, and with today's digests of the test images."""
+    lineage = _with_debias_entry(lineage)
+    if not any(key.endswith(" pictures") for key in lineage.inputs) or project.data is None:
+        return lineage
+    if not (test := project.data.summary.splits["test"]).image_files:
+        return lineage
+    sampled = project.data.remembered(
+        "sampled test files", lambda dataset: _sampled_digests(scenes_of(dataset, "test"))
+    )
+    present, images = dict(zip(sampled, test.digests[:, 1].tolist(), strict=True)), lineage.fitted_on.copy()
+    images[:, 1] = [old and present.get(old, old) for old in images[:, 1].tolist()]
+    return lineage.model_copy(update={"images": encode_digests(images)})
+
+
+def _with_debias_entry(lineage: Lineage) -> Lineage:
     """Return `lineage` with the entry `train.rtpb` converted into `train.debias`."""
     if "train.rtpb" not in lineage.settings:
         return lineage
@@ -42,11 +75,6 @@ def upgraded(lineage: Lineage) -> Lineage:
     settings["train.debias"] = used
     overridden |= {"train.debias": in_file} if in_file != used else {}
     return lineage.model_copy(update={"settings": settings, "overridden": overridden})
-
-
-def lists_every_setting(lineage: Lineage) -> bool:
-    """Return False for a lineage that was built from a version 1 record, which kept only some settings."""
-    return bool(lineage.settings) and not any(key.startswith("v1 ") for key in lineage.inputs)
 
 
 def detector_lineage(training: dict[str, Any], owner: str | None) -> Lineage:
@@ -64,7 +92,7 @@ def detector_lineage(training: dict[str, Any], owner: str | None) -> Lineage:
 def model_lineage(project: Project, path: Path, header: dict[str, Any]) -> Lineage:
     """Return the lineage of version 1 weights.
 
-    Settings that an option may have set are left out. `model_options` returns those.
+    Settings that an option may have set are left out. `_model_options` returns those.
     """
     if "recipe" not in header.get("training", {}):
         return Lineage()
@@ -98,7 +126,7 @@ def model_lineage(project: Project, path: Path, header: dict[str, Any]) -> Linea
     return Lineage(settings=chosen | _only_set_entries(project, resolved), inputs=inputs)
 
 
-def model_options(project: Project, header: dict[str, Any]) -> dict[str, Any]:
+def _model_options(project: Project, header: dict[str, Any]) -> dict[str, Any]:
     """Return the seed, iterations and debiasing method of version 1 weights.
 
     The file does not say whether an entry or an option set them.
@@ -113,7 +141,9 @@ def model_options(project: Project, header: dict[str, Any]) -> dict[str, Any]:
 
 
 def cache_lineage(header: Header) -> Lineage | None:
-    """Build a lineage for a cache that recorded none. Return None if the cache was imported."""
+    """Return a cache's lineage, or None if the cache was imported, and so was not made by a project."""
+    if header.lineage:
+        return _with_debias_entry(header.lineage)
     if not {"model", "data"} <= header.fingerprints.keys():
         return None
     inputs = {Names(kind).key: digest(getattr(header, kind)) for kind in ("classes", "predicates")}
@@ -124,7 +154,7 @@ def cache_lineage(header: Header) -> Lineage | None:
     return Lineage(inputs=inputs)
 
 
-def split_options(manifest: Manifest) -> dict[str, Any]:
+def _split_options(manifest: Manifest) -> dict[str, Any]:
     """Infer from its manifest the options of `sbg extract` that a version 1 split was made with."""
     if manifest.lineage:
         return {}
@@ -135,7 +165,7 @@ def split_options(manifest: Manifest) -> dict[str, Any]:
     return options | ({"extract.keep_best": None} if manifest.coverage == "all" else {})
 
 
-def recorded_inputs(lineage: Lineage) -> list[Input]:
+def _inputs(lineage: Lineage) -> list[Input]:
     """Return the inputs of earlier releases that `lineage` may hold."""
     limits = [int(key.split()[2]) for key in lineage.inputs if key.startswith("v1 val ")]
     return [
@@ -149,20 +179,6 @@ def recorded_inputs(lineage: Lineage) -> list[Input]:
         _Version1Detector(),
         _Version1Model(),
     ]
-
-
-def digests_as_recorded(project: Project, lineage: Lineage, digests: ImageDigests) -> ImageDigests:
-    """Return the `digests` of the test images, with pixel digests of the kind that `lineage` holds."""
-    if project.data is None or not project.data.summary.splits["test"].image_files:
-        return digests
-    if not any(key.endswith(" pictures") for key in lineage.inputs):
-        return digests
-    sampled = project.data.remembered(
-        "sampled test files", lambda dataset: _sampled_digests(scenes_of(dataset, "test"))
-    )
-    digests = digests.copy()
-    digests[:, 1] = sampled
-    return digests
 
 
 def _only_set_entries(project: Project, resolved: dict[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sbg.cache_schema import Lineage
 from sbg.datasets import image_digests
-from sbg.project.inputs import DETECTOR_IMAGES, present_digest, scenes_of
-from sbg.project.project import Project
+from sbg.project.inputs import DETECTOR_IMAGES, NamedFile, present_digest, scenes_of
+from sbg.project.project import FILE_ENTRIES, Project
 from sbg.project.records import detector_owner, read_detector_lineage, read_model_lineage
 from sbg.project.stages import CACHE, DETECTOR, MODEL, Stage
 
@@ -16,7 +16,10 @@ def record(project: Project, stage: Stage, name: str = "", further_entries: Sequ
     conditional = (entry for entry, applies in stage.settings_if.items() if applies(project, name))
     used = {entry: project.entries[entry] for entry in (*stage.settings, *conditional, *further_entries)}
     in_file = project.settings.overridden
-    digests = {source.key: present_digest(project, source) for source in stage.inputs(project, name)}
+    files = (NamedFile(entry) for entry in further_entries if entry in FILE_ENTRIES)
+    digests = {
+        source.key: present_digest(project, source) for source in (*stage.inputs(project, name), *files)
+    }
     return Lineage(
         settings=used,
         overridden={
@@ -36,16 +39,13 @@ def detector_lineage(project: Project, path: Path, iterations: int | None) -> Li
     return lineage.model_copy(update=update).with_images(image_digests(scenes_of(dataset, DETECTOR_IMAGES)))
 
 
-def model_lineage(project: Project) -> Lineage:
+def model_lineage(project: Project, needs_plain: bool) -> Lineage:
     """Return the lineage of a relation model.
 
     Its images include the images that its detector and its plain model were trained on.
     """
-    lineage, settings, splits = (
-        record(project, MODEL),
-        project.settings,
-        project.require_data().summary.splits,
-    )
+    lineage = record(project, MODEL, further_entries=["train.plain_weights"] if needs_plain else [])
+    settings, splits = project.settings, project.require_data().summary.splits
     parents = []
     if "detector.weights" in lineage.inputs and settings.detector.weights:
         parents.append(read_detector_lineage(project, settings.detector.weights))

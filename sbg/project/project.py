@@ -13,6 +13,8 @@ from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
 from sbg.datasets import read_dictionary
 from sbg.project.data import Names, ProjectData
 from sbg.settings import DEFAULT_CONFIG, Settings
+from sbg.train_bgan import Generator
+from sbg.train_bgan.saved import read_generators
 
 FILE_ENTRIES = (
     "detector.weights",
@@ -66,6 +68,11 @@ class Project:
         """The cache, or None if there is none. What a killed import has left does not count."""
         cache = Cache.find(self.settings.cache)
         return None if cache is None or cache.is_unfinished_import() else cache
+
+    @cached_property
+    def generators(self) -> list[tuple[Generator, str | None]]:
+        """Each generator of the cache, with the change in the cache that has made it out of date, if any."""
+        return list(read_generators(self.cache)) if self.cache else []
 
     @cached_property
     def entries(self) -> dict[str, Any]:

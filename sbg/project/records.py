@@ -26,7 +26,7 @@ def read_detector_lineage(project: Project, path: Path) -> Lineage | None:
     if (header := read_metadata(path, DETECTOR_KEY)) is None:
         return None
     if "lineage" in (training := header.get("training", {})):
-        return Lineage.model_validate(training["lineage"])
+        return legacy.upgraded_lineage(project, Lineage.model_validate(training["lineage"]))
     is_own = path.resolve() == default_detector_path(project.settings).resolve()
     return legacy.detector_lineage(training, detector_owner(project, path) if is_own else None)
 
@@ -40,13 +40,13 @@ def read_model_lineage(project: Project, path: Path | None = None) -> Lineage | 
     if (header := read_metadata(path, MODEL_KEY)) is None:
         return None
     if "lineage" in (training := header.get("training", {})):
-        return legacy.upgraded(Lineage.model_validate(training["lineage"]))
+        return legacy.upgraded_lineage(project, Lineage.model_validate(training["lineage"]))
     return legacy.model_lineage(project, path, header)
 
 
 def read_cache_lineage(header: Header) -> Lineage | None:
     """Return a cache's lineage, or None if the cache was imported, and so was not made by a project."""
-    return legacy.upgraded(header.lineage) if header.lineage else legacy.cache_lineage(header)
+    return legacy.cache_lineage(header)
 
 
 def is_own_cache(settings: Settings, cache: Cache) -> bool:

@@ -20,13 +20,13 @@ from sbg.evaluate.folder import replaceable_results
 from sbg.evaluate.results import split_folder
 from sbg.evaluate.stored_rows import Inputs, with_current_rows, with_edits_as_warnings
 from sbg.project.check import current_cache, outdated_in, require_current, why_out_of_date
+from sbg.project.finding import results_output
 from sbg.project.lineages import record
-from sbg.project.outputs import results_output
 from sbg.project.project import Project
 from sbg.project.records import is_own_cache, model_name, read_cache_lineage
 from sbg.project.stages import GENERATOR, RESULTS
 from sbg.settings import DEFAULT_CONFIG, Settings, load_settings
-from sbg.train_bgan import load_generators
+from sbg.train_bgan.saved import current_generators
 
 if TYPE_CHECKING:
     from sbg.evaluate.figures.plot import Drawing, Plot
@@ -45,7 +45,10 @@ def evaluate_project(
 ) -> Results:
     """Score the settings' cache with all its generators and with `methods`. `options` go to `evaluate`."""
     settings, cache = project.settings, cache_with_current_generators(project)
-    corrections, lineage = [*load_generators(cache), *methods], record(project, RESULTS)
+    corrections, lineage = (
+        [*current_generators(cache, project.generators), *methods],
+        record(project, RESULTS),
+    )
     if "cache" not in settings.overridden:
         made_from = read_cache_lineage(cache.header) if is_own_cache(settings, cache) else None
         lineage = lineage.derived_from(made_from).model_copy(update={"owner": project.owner(out)})
@@ -129,8 +132,10 @@ def _checked(folder: Path, results: Results) -> Results:
             require_current(project)
             results = replace(results, model=model_name(project.settings, project.cache))
     results = with_current_rows(results, Inputs(folder, cache, results.split))
-    if project and (finding := why_out_of_date(project, RESULTS, results_output(project, folder, results))):
-        raise finding.refusal()
+    if project:
+        output = RESULTS.upgraded(project, results_output(project, folder, results))
+        if finding := why_out_of_date(project, RESULTS, output):
+            raise finding.refusal()
     return results
 
 

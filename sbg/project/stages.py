@@ -1,9 +1,9 @@
-"""The table of stages: the settings and inputs that affect each output, and the function that makes it."""
+"""The table of stages: the settings and inputs that affect each output."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sbg.project import making, outputs
+from sbg.project import finding, legacy
 from sbg.project.inputs import (
     DETECTOR_IMAGES,
     CachedGenerator,
@@ -13,6 +13,7 @@ from sbg.project.inputs import (
     NamedFile,
     Names,
 )
+from sbg.project.output import Output
 from sbg.project.project import Project
 
 Condition = Callable[[Project, str], bool]
@@ -24,8 +25,7 @@ class Stage:
     """One step on the way from the data set to the table.
 
     Attributes:
-        outputs: A function that finds the stage's outputs in a project, including those that are missing.
-        make: A function that makes the outputs that are missing or out of date.
+        find: A function that finds the stage's outputs in a project, including those that are missing.
         settings: The entries of `sbg.toml` that affect the outputs. An output that was made before an entry
             existed counts as made with the entry's default.
         settings_if: The entries that affect the outputs only under a condition, each with its condition.
@@ -36,14 +36,20 @@ class Stage:
             user sets this entry to another path.
     """
 
-    outputs: Callable[[Project], Iterable[outputs.Output]]
-    make: Callable[[making.Request], object]
+    find: Callable[[Project], Iterable[Output]]
     settings: Sequence[str] = ()
     settings_if: Mapping[str, Condition] = field(default_factory=dict)
     inputs: Callable[[Project, str], Iterable[Input]] = lambda project, name: ()
     options: Sequence[str] = ()
     is_costly: bool = True
     place_entry: str | None = None
+
+    def outputs(self, project: Project) -> Iterator[Output]:
+        """Yield the stage's outputs in `project`, each in the form that this release records."""
+        return (self.upgraded(project, output) for output in self.find(project))
+
+    def upgraded(self, project: Project, output: Output) -> Output:
+        return legacy.upgraded_output(project, output, self.settings)
 
 
 def _has_detector(project: Project, _: str = "") -> bool:
@@ -80,12 +86,6 @@ def _extraction_reads_pixels(project: Project) -> bool:
     )
 
 
-def _needs_plain_model(project: Project, _: str = "") -> bool:
-    from sbg.train_sgg.method import method_class  # torchvision is slow to import
-
-    return method_class(project.settings.train.debias).needs_plain
-
-
 def _states_rotation(reads_pixels: Callable[[Project], bool]) -> Condition:
     """Return the condition under which `data.exif` affects an output.
 
@@ -104,8 +104,6 @@ def _model_inputs(project: Project, _: str) -> Iterable[Input]:
         yield from _split_inputs(split, _model_reads_pixels(project))
     if _has_detector(project):
         yield from (NamedFile("detector.weights"), NamedFile("detector.config"))
-    if _needs_plain_model(project):
-        yield NamedFile("train.plain_weights")
 
 
 def _cache_inputs(project: Project, _: str) -> Iterable[Input]:
@@ -125,8 +123,7 @@ _EXTRACT_OPTIONS = (
 )
 
 DETECTOR = Stage(
-    outputs.detectors,
-    making.make_detector,
+    finding.detectors,
     settings=(
         "detector.kind",
         "detector.backbone",
@@ -144,9 +141,9 @@ DETECTOR = Stage(
     options=("train.seed",),
     place_entry="detector.weights",
 )
+# `train.plain_weights` counts too if the debiasing method reads it, which only the training knows.
 MODEL = Stage(
-    outputs.models,
-    making.make_model,
+    finding.models,
     settings=(
         *("model.name", "model.task", "model.preset", "model.frequency_term", "model.word_vectors"),
         *("train.seed", "train.iterations", "train.batch_size", "train.learning_rate", "train.debias"),
@@ -157,7 +154,6 @@ MODEL = Stage(
         "detector.weights": _has_detector,
         "detector.config": _has_detector,
         "detector.backbone": _has_bare_backbone,
-        "train.plain_weights": _needs_plain_model,
         "data.exif": _states_rotation(_model_reads_pixels),
     },
     inputs=_model_inputs,
@@ -165,8 +161,7 @@ MODEL = Stage(
     place_entry="model.weights",
 )
 CACHE = Stage(
-    outputs.caches,
-    making.make_cache,
+    finding.caches,
     settings=("model.checkpoint", "model.effect", "extract.features", "extract.feature_width"),
     settings_if=dict.fromkeys(
         ["detector.name", "detector.weights", "detector.synonyms", "detector.min_score"], _has_hub_detector
@@ -176,8 +171,7 @@ CACHE = Stage(
     place_entry="cache",
 )
 SPLIT = Stage(
-    outputs.splits,
-    making.make_splits,
+    finding.splits,
     settings=("extract.pairs", "extract.image_features"),
     settings_if={
         "extract.keep_best": lambda project, split: split != "train",
@@ -189,10 +183,9 @@ SPLIT = Stage(
 )
 # A generator and the results record the splits that they used, with the inputs of those splits. They do so
 # themselves, because stages 2 and 3 also run without a project. [bgan] is compared in `generators.py`.
-GENERATOR = Stage(outputs.generators, making.make_generators, is_costly=False)
+GENERATOR = Stage(finding.generators, is_costly=False)
 RESULTS = Stage(
-    outputs.results_on_test,
-    making.make_results,
+    finding.results_on_test,
     inputs=lambda project, _: map(CachedGenerator, project.cache.generator_names() if project.cache else ()),
     is_costly=False,
 )

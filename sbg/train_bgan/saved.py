@@ -1,7 +1,7 @@
 """The generators in a cache: naming their files, loading them, and checking that they are up to date."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +47,13 @@ def load_generators(cache: Cache | str | Path) -> list[Generator]:
         CacheError: If there is no readable cache at the location, or if a generator's file is damaged.
     """
     cache = cache if isinstance(cache, Cache) else Cache(cache)
+    return current_generators(cache, read_generators(cache))
+
+
+def current_generators(cache: Cache, read: Iterable[tuple[Generator, str | None]]) -> list[Generator]:
+    """Check and sort the generators that `read_generators` has read, as `load_generators` describes."""
     generators: dict[tuple[str, int], Generator] = {}
-    for name, (generator, change) in zip(cache.generator_names(), read_generators(cache), strict=True):
+    for name, (generator, change) in zip(cache.generator_names(), read, strict=True):
         origin = cache.generator_location(name)
         if change:
             words = training_command(generator, requested_recipe(generator))

@@ -19,11 +19,10 @@ from sbg.models.detectors.backbone import SIDES
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import SUFFIX, save_detector
 from sbg.models.detectors.trunks import is_transformer
-from sbg.project.check import why_out_of_date
+from sbg.project.decisions import require_replaceable_detector
 from sbg.project.lineages import detector_lineage
 from sbg.project.project import Project
 from sbg.project.records import default_detector_path
-from sbg.project.stages import DETECTOR
 from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 from sbg.train_detector.batches import Batches
 from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
@@ -85,8 +84,7 @@ def train_detector(
     path = Path(out or _default_path(settings))
     _check_request(settings, path)
     project = Project(settings)
-    if path.exists():
-        _require_replaceable(project.refreshed(settings.override("detector", weights=path)), path, force)
+    require_replaceable_detector(project, path, force)
     dataset = project.require_data().dataset
     scenes, validation = dataset.splits.get("train", []), dataset.splits.get("val", [])
     if not _has_boxes(scenes):
@@ -193,20 +191,6 @@ def _check_request(settings: Settings, path: Path) -> None:
         raise UserError(
             f"{path}: the weights are saved in the safetensors format; "
             f"give --out a name that ends in {SUFFIX}"
-        )
-
-
-def _require_replaceable(project: Project, path: Path, force: bool) -> None:
-    output = next(iter(DETECTOR.outputs(project)), None)
-    finding = output and why_out_of_date(project, DETECTOR, output)
-    if not (output and output.is_intact()) or (finding and finding.is_foreign):
-        raise UserError(
-            f"{path} is not an unchanged detector that this project trained on this data set, "
-            "so sbg does not replace it; name another file with --out"
-        )
-    if not force:
-        raise UserError(
-            f"{path}: this file already exists; add --force to replace it, or name another file with --out"
         )
 
 

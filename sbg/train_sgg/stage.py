@@ -19,7 +19,8 @@ from sbg.models import starter
 from sbg.models.model import SceneGraphModel
 from sbg.models.registry import model_class
 from sbg.models.weights import load_weights, read_header, save_weights, trained_method
-from sbg.project.check import changed_data, outdated_in, require_current, why_foreign, why_out_of_date
+from sbg.project.check import changed_data, outdated_in, require_current
+from sbg.project.decisions import is_model_trained, require_replaceable_model
 from sbg.project.lineages import model_lineage
 from sbg.project.project import Project
 from sbg.project.records import read_model_lineage
@@ -65,40 +66,22 @@ def train_sgg(settings: Settings, on_step: StepHook | None = None, *, force: boo
     _check_settings(settings)
     project = Project(settings)
     require_current(project, DETECTOR)
-    if settings.model.weights.exists() and not force:
-        _refuse_outdated_weights(project)
-        if on_step is None:
-            note(f"{settings.model.weights} is already trained with these settings.")
-            return load_weights(settings.model.weights)
+    if not force and is_model_trained(project) and on_step is None:
+        note(f"{settings.model.weights} is already trained with these settings.")
+        return load_weights(settings.model.weights)
     with join_world() as world:
         _train(project, world, on_step)
         world.wait_for_all()
     return load_weights(settings.model.weights)
 
 
-def _refuse_outdated_weights(project: Project) -> None:
-    _ = project.require_data().summary  # Here a missing data set must be an error, and not a note.
-    for outdated in outdated_in(project, MODEL, is_asked_for=True):
-        if outdated.is_foreign:
-            raise outdated.refusal()
-        raise UserError(f"{outdated}; set model.weights to another file, or {outdated.advice}")
-
-
-def _require_replaceable(project: Project) -> None:
-    """Refuse to replace weights, or a record of a training, that are not this project's own."""
-    for output in MODEL.outputs(project):
-        finding = why_out_of_date(project, MODEL, output) or why_foreign(project, MODEL, output)
-        if output.lineage and finding and finding.is_foreign:
-            raise finding.refusal()
-    path = project.settings.model.weights.with_suffix(_RECORD_SUFFIX)
-    if is_unrecorded_json(path, "settings", "relation", "run"):
-        take_over(path.parent, [path.name])
-    require_replaceable([path], "set model.weights to another file")
-
-
 def _train(project: Project, world: World, on_step: StepHook | None) -> None:
     if world.rank == 0:
-        _require_replaceable(project)
+        require_replaceable_model(project)
+        record_path = project.settings.model.weights.with_suffix(_RECORD_SUFFIX)
+        if is_unrecorded_json(record_path, "settings", "relation", "run"):
+            take_over(record_path.parent, [record_path.name])
+        require_replaceable([record_path], "set model.weights to another file")
     dataset, project = project.require_data().dataset.related(), project.refreshed()
     settings = project.settings
     path, train = settings.model.weights, dataset.splits["train"]
@@ -116,7 +99,7 @@ def _train(project: Project, world: World, on_step: StepHook | None) -> None:
     plain = _plain_model(project, world) if method_type.needs_plain else None
     if model.detector.strides or (plain and plain.detector.strides):
         check_images([*train, *val])
-    lineage = model_lineage(project)
+    lineage = model_lineage(project, method_type.needs_plain)
     path.parent.mkdir(parents=True, exist_ok=True)
     world.wait_for_all()
 

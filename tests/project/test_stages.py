@@ -6,8 +6,9 @@ from pathlib import Path
 from sbg.cache_schema import Lineage
 from sbg.project.inputs import CachedSplit
 from sbg.project.lineages import record
-from sbg.project.outputs import Output
+from sbg.project.output import Output
 from sbg.project.stages import MODEL, STAGES, Stage
+from sbg.run import MAKERS
 from support.settings import edit_settings
 from tests.project.album import saved_split
 
@@ -32,8 +33,9 @@ def test_run_makes_a_new_stage_when_it_is_missing_or_out_of_date(album, sbg, mon
         made.append(file.write_text(record(request.project, stage).model_dump_json()))
 
     stage = Stage(
-        find, make, settings=["extract.batch_size"], inputs=lambda *_: [CachedSplit("test")], is_costly=False
+        find, settings=["extract.batch_size"], inputs=lambda *_: [CachedSplit("test")], is_costly=False
     )
+    monkeypatch.setitem(MAKERS, stage, make)
     monkeypatch.setattr("sbg.run.STAGES", (*STAGES, stage))
     for edit, count in [
         (lambda: None, 1),

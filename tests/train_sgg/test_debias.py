@@ -248,7 +248,7 @@ def test_weights_that_recorded_rtpb_as_a_flag_are_current(layout, was_option):
 
 
 def test_run_keeps_the_option(layout, sbg, monkeypatch):
-    monkeypatch.setattr("sbg.project.making.train_generators", lambda *_, **__: None)
+    monkeypatch.setattr("sbg.run.train_generators", lambda *_, **__: None)
     sbg("train-sgg", "--config", written(layout), "--debias", "fgpl")
     config = written(layout.override("train", seed=1))
     assert "transformer+fgpl" in sbg("run", "--config", config, "--force")

@@ -1,8 +1,8 @@
 """Finding the outputs of each stage, with their lineages and the commands that make them again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sbg.cache_schema import Cache, Lineage
-from sbg.cache_schema.images import ImageDigests, digests_of
+from sbg.cache_schema.images import digests_of
 from sbg.cache_schema.lineage import generator_key
 from sbg.core.errors import UserError
 from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, are_intact_weights, read_metadata
 from sbg.datasets import SPLITS
 from sbg.overlap.rule import could_be_fitted_on, count_fitted_on
-from sbg.project import legacy
 from sbg.project.generators import edited_entry, wanted_recipe
 from sbg.project.inputs import cache_inputs, scenes_of
+from sbg.project.output import Output
 from sbg.project.project import Project
 from sbg.project.records import (
     default_detector_path,
@@ -29,49 +29,10 @@ from sbg.project.records import (
     read_detector_lineage,
     read_model_lineage,
 )
-from sbg.train_bgan.saved import file_name, read_generators, training_command
+from sbg.train_bgan.saved import file_name, training_command
 
 if TYPE_CHECKING:
     from sbg.evaluate import Results
-
-
-@dataclass(frozen=True)
-class Output:
-    """One thing that a stage makes, or should have made.
-
-    Attributes:
-        place: The name of the output in messages.
-        command: The arguments of `sbg` that make the output again, apart from `options`.
-        lineage: What the output was made from, or None if the output is missing.
-        name: Which of the stage's outputs this is, such as the name of a split.
-        flaw: Why the output is out of date, even if the settings and inputs that it records are unchanged.
-        options: The options that the output was made with, by entry. An option is left out if its entry has
-            been edited since.
-        unattributed: Settings that the output was made with, where it did not record whether an option or the
-            settings file set them.
-        names: The classes and predicates that the output was made for, if it records them.
-        read_images: A function that returns the images that the output was made from, if its lineage does not
-            hold them.
-        content: The loaded generator or results.
-        owner: The settings file of the project that made the output, if the output records it.
-        is_intact: A function that tells whether the output is as sbg wrote it.
-    """
-
-    place: str
-    command: tuple[object, ...]
-    lineage: Lineage | None
-    name: str = ""
-    flaw: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    unattributed: Mapping[str, Any] = field(default_factory=dict)
-    names: frozenset[str] = frozenset()
-    read_images: Callable[[], ImageDigests] | None = None
-    content: Any = None
-    owner: Path | None = None
-    is_intact: Callable[[], bool] = lambda: True
-
-    def images(self) -> ImageDigests:
-        return self.read_images() if self.read_images else (self.lineage or Lineage()).fitted_on
 
 
 def detectors(project: Project) -> Iterator[Output]:
@@ -130,7 +91,7 @@ def models(project: Project) -> Iterator[Output]:
         lineage,
         flaw=_describe_test_leak(count),
         options=kept_options(project, lineage),
-        unattributed=legacy.model_options(project, header),
+        content=header,
         names=frozenset([*header["classes"][1:], *header["predicates"][1:]]),
         owner=path.parent / lineage.owner if lineage.owner else None,
     )
@@ -170,7 +131,7 @@ def splits(project: Project) -> Iterator[Output]:
         yield output(
             manifest.lineage or Lineage(),
             options=kept_options(project, shared, manifest.lineage),
-            unattributed=legacy.split_options(manifest),
+            content=manifest,
             read_images=partial(cache.images, split),
         )
 
@@ -181,7 +142,7 @@ def generators(project: Project) -> Iterator[Output]:
     The `name` of a missing generator is its seed.
     """
     settings, cache, seeds = project.settings, project.cache, set()
-    for generator, change in read_generators(cache) if cache else ():
+    for generator, change in project.generators:
         assert cache is not None
         recipe = wanted_recipe(generator, settings.bgan)
         yield Output(
@@ -237,11 +198,11 @@ def results_output(project: Project, folder: Path, results: "Results") -> Output
     """Return the `Output` for the `results` that are stored in the project's `folder`."""
     from sbg.evaluate.results import split_folder
 
-    settings, cache, lineage = project.settings, project.cache, legacy.upgraded(results.lineage or Lineage())
+    settings, cache, lineage = project.settings, project.cache, results.lineage or Lineage()
     command: tuple[object, ...] = ("eval",) if results.split == "test" else ("eval", "--split", results.split)
     if folder.resolve() != split_folder(settings.results, results.split).resolve():
         command += ("--out", folder)
-    edits = (edited_entry(generator, settings) for generator, _ in (read_generators(cache) if cache else ()))
+    edits = (edited_entry(generator, settings) for generator, _ in project.generators)
     # Each row is compared with its own generator, so a changed generator does not end the other rows.
     generators = set(map(generator_key, lineage.generators))
     lineage = lineage.model_copy(
@@ -286,11 +247,8 @@ def _count_test_images(project: Project, lineage: Lineage) -> int:
     if not (lineage.images and project.data):
         return 0
     summaries = project.data.summary.splits
-    digests = legacy.digests_as_recorded(project, lineage, summaries["test"].digests)
     compared = np.concatenate([summaries[split].digests for split in ("train", "val")])
-    if not could_be_fitted_on(digests, lineage.fitted_on, compared):
+    if not could_be_fitted_on(summaries["test"].digests, lineage.fitted_on, compared):
         return 0
     images = [scene.annotated_image() for scene in scenes_of(project.data.dataset, "test")]
-    for image, pixels in zip(images, digests[:, 1].tolist(), strict=True):
-        image.pixel_digest = pixels
     return count_fitted_on(images, lineage.fitted_on, compared)
