@@ -17,7 +17,8 @@ import click
 import numpy as np
 
 from sbg.cache_schema import Cache, Part, SplitWriter
-from sbg.evaluate import Uncorrected, evaluate, score_parts
+from sbg.corrections import Uncorrected
+from sbg.evaluate import evaluate, score_parts
 from support.outputs import as_records, draw_image, make_header, probabilities
 from support.plain_loop import plain_metrics
 

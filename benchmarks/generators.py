@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from sbg import Cache, Correction
-from sbg.evaluate import Uncorrected, score_parts
+from sbg.corrections import Uncorrected
+from sbg.evaluate import score_parts
 from sbg.pairs import Pairs
 from sbg.train_bgan import load_generators
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from sbg import Cache, Correction, UserError
-from sbg.evaluate import Inf, Results, evaluate
+from sbg.corrections import Inf
+from sbg.evaluate import Results, evaluate
 from sbg.export import export
 from sbg.importing import import_results
 from sbg.importing import writer as writer_module

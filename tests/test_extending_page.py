@@ -10,9 +10,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sbg import Cache
+from sbg.corrections import Dlfe
 from sbg.datasets import Dataset, Scene
 from sbg.datasets.synthetic import write_scenes
-from sbg.evaluate import Dlfe, Results, score_parts
+from sbg.evaluate import Results, score_parts
 from sbg.export import export
 from sbg.importing import import_annotations
 from sbg.models import load_weights, model_names, registry

@@ -1,6 +1,7 @@
 """Where this process computes, and its place among the processes that torchrun started."""
 
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -147,3 +149,18 @@ def join_world() -> Iterator[World]:
     # This is skipped after an error, because NCCL would then wait forever for the other processes.
     # torchrun ends them.
     dist.destroy_process_group()
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch, numpy and `random` inside a `with` block, and restore their state afterwards."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

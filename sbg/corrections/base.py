@@ -4,32 +4,37 @@ docs/guides/correction.md shows how to write one.
 """
 
 import copy
-import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self, SupportsFloat
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from sbg.cache_schema import Header
 from sbg.cache_schema.header import CLASSIFIER
-from sbg.core.devices import pick_device
+from sbg.core.devices import pick_device, seeded
 from sbg.core.digests import digest
 from sbg.core.errors import UserError
 from sbg.core.files import replacing
 from sbg.core.training_log import log_scalars
 from sbg.corrections import saving
-from sbg.corrections.declared import Setting, class_attributes, describe, given_arguments, named_paths
-from sbg.corrections.given import layout_of
+from sbg.corrections.declared import (
+    Setting,
+    class_attributes,
+    declared_paths,
+    describe,
+    given_arguments,
+    named_files,
+)
+from sbg.corrections.given import as_cached, features_if_read, pairs_of
 from sbg.corrections.splits import Split
-from sbg.corrections.user_code import UserCode, digest_file
+from sbg.corrections.user_code import UserCode, digest_file, running_code_of
 from sbg.metrics.scorer import Scorer, is_built_in
 from sbg.pairs import Layout, Pairs
 
@@ -140,9 +145,9 @@ class Correction(Scorer):
         self.header, requested = train.header, self.requested_settings()
         train = replace(train, features=frozenset(self.feature_arrays), uses={})
         val = val and replace(val, features=train.features, uses=train.uses)
-        named = {path: (path.stat().st_mtime_ns, digest_file(path)) for path in _named_files(self)}
-        inputs = {path: digest_file(path) for path in _declared_paths(self)}
-        with _code_of(type(self)), seeded(self.seed or 0, pick_device()), torch.enable_grad():
+        named = {path: (path.stat().st_mtime_ns, digest_file(path)) for path in named_files(self)}
+        inputs = {path: digest_file(path) for path in declared_paths(self)}
+        with running_code_of(type(self)), seeded(self.seed or 0, pick_device()), torch.enable_grad():
             started = time.perf_counter()
             self.fit(train, val)
             self.fit_seconds = time.perf_counter() - started
@@ -170,7 +175,10 @@ class Correction(Scorer):
     def scoring_context(self, first_image: str) -> Iterator[None]:
         """Give a user's `score` the same random numbers in every run."""
         seed = xxhash.xxh32_intdigest(first_image.encode(errors="replace"), self.seed or 0)
-        with _code_of(type(self)), nullcontext() if is_built_in(type(self)) else seeded(seed, pick_device()):
+        with (
+            running_code_of(type(self)),
+            nullcontext() if is_built_in(type(self)) else seeded(seed, pick_device()),
+        ):
             yield
 
     def count_parameters(self) -> int:
@@ -240,7 +248,7 @@ class Correction(Scorer):
     @cached_property
     def input_digests(self) -> dict[Path, str]:
         """The digest of each file that `depends_on` or a setting names, taken before `fit`."""
-        return {path: digest_file(path) for path in (*_named_files(self), *_declared_paths(self))}
+        return {path: digest_file(path) for path in (*named_files(self), *declared_paths(self))}
 
     def code_digest(self) -> str | None:
         """Return a digest of the user's files that fitted and ran the correction, or None without any."""
@@ -348,39 +356,20 @@ class Correction(Scorer):
                 the boxes plainly do not fit `size`, or if features that the correction reads are missing.
                 Compiled and exported graphs do not check the boxes and the indices.
         """
-        header, device = self.header, self._scoring_device(logits)
-        if header is None:
+        if self.header is None:
             raise UserError(f"{self.method} is not fitted; call `fit_on(*sbg.fitting_splits(cache))` first")
-        if logits.ndim != 2 or logits.shape[1] != header.logit_width:
-            raise UserError(
-                f"the logits have shape {tuple(logits.shape)}; "
-                f"give logits of shape (pairs, {header.logit_width})"
-            )
-        layout, moved = None, logits.float().to(device)
-        if pairs is not None and boxes is not None and labels is not None and size is not None:
-            layout = layout_of(
-                pairs, boxes, labels, size, images, logits=moved, num_classes=len(header.classes)
-            )
-
-        def features_if_read(name: str, values: Tensor | None) -> Any:
-            if name in self.feature_arrays and values is None:
-                raise UserError(
-                    f"{self.method} was trained with {name.replace('_', ' ')}; "
-                    "pass these features together with the logits"
-                )
-            return torch.as_tensor(values).to(device) if name in self.feature_arrays else None
-
+        device = self._scoring_device(logits)
+        given = pairs_of(self.header, logits.float().to(device), pairs, boxes, labels, size, images)
         is_autocast = not logits.is_meta and torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=False) if is_autocast else nullcontext():
-            given = Pairs(moved, None, layout, None, None, header.score_kind, header.has_background)
-            if (features := features_if_read("union_features", features)) is not None:
+            if (features := features_if_read(self, "union_features", features, device)) is not None:
                 given.features = self.project_union_features(features)
                 if features.shape[0] != logits.shape[0]:
                     raise UserError("give one row of union features for each row of the logits")
-            if (image_features := features_if_read("image_features", image_features)) is not None:
-                given.image_features = torch.atleast_2d(_as_cached(image_features))
-            if (object_features := features_if_read("object_features", object_features)) is not None:
-                given.object_features = _as_cached(object_features)
+            if (features := features_if_read(self, "image_features", image_features, device)) is not None:
+                given.image_features = torch.atleast_2d(as_cached(features))
+            if (features := features_if_read(self, "object_features", object_features, device)) is not None:
+                given.object_features = as_cached(features)
             return torch.as_tensor(self.score(given)).to(logits.device)
 
     def project_union_features(self, features: Tensor) -> Tensor:
@@ -395,7 +384,7 @@ class Correction(Scorer):
         if mean is not None and matrix is not None:
             features = (features.float() - mean.to(features.device)) @ matrix.to(features.device)
         # A classifier's generator was trained on features that no cache had rounded.
-        return features.float() if self.header.model == CLASSIFIER else _as_cached(features)
+        return features.float() if self.header.model == CLASSIFIER else as_cached(features)
 
     def _scoring_device(self, logits: Tensor) -> torch.device:
         """Return the device on which `score` expects its pairs, which for a user's class is that of `fit`."""
@@ -442,7 +431,7 @@ class Correction(Scorer):
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> Self:
         """Load a correction from the result of `to_bytes`. Error messages call the file `origin`."""
-        with _code_of(cls):
+        with running_code_of(cls):
             return saving.decode(cls, data, origin)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -451,43 +440,3 @@ class Correction(Scorer):
     @classmethod
     def _from_state(cls, tensors: dict[str, Tensor], fields: dict[str, Any]) -> Self | None:
         return saving.from_state(cls, tensors, fields)
-
-
-def _as_cached(features: Tensor) -> Tensor:
-    """Round features to float16. A value beyond its range becomes the largest one, and not an infinity."""
-    largest = torch.finfo(torch.float16).max
-    return features.float().clamp(-largest, largest).half()
-
-
-def _named_files(correction: Correction) -> list[Path]:
-    """Return the files that the settings of a user's correction name."""
-    kind = type(correction)
-    named = () if is_built_in(kind) else named_paths(correction.settings, UserCode.of(kind).file)
-    return [path for path in named if path.is_file()]
-
-
-def _declared_paths(correction: Correction) -> Iterator[Path]:
-    names = correction.depends_on
-    for name in [names] if isinstance(names, str | Path) else names:
-        if not (found := list(named_paths(name, UserCode.of(type(correction)).file))):
-            raise UserError(f"{correction.method} depends on {name}, which does not exist; check the path")
-        yield from found
-
-
-def _code_of(kind: type) -> AbstractContextManager[None]:
-    return nullcontext() if is_built_in(kind) else UserCode.of(kind).running()
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch, numpy and `random` inside a `with` block, and restore their state afterwards."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        try:
-            yield
-        finally:
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)

@@ -18,6 +18,9 @@ import torch
 import xxhash
 
 from sbg.core.digests import digest_tensors
+from sbg.core.errors import UserError
+from sbg.corrections.user_code import UserCode
+from sbg.metrics.scorer import is_built_in
 
 Setting = bool | int | float | str
 """The value of a setting, as a row records it."""
@@ -101,7 +104,23 @@ class _ContentPickler(pickle.Pickler):
         return value.__qualname__ if isinstance(value, type) else None
 
 
-def named_paths(value: Any, script: Path | None) -> Iterator[Path]:
+def named_files(correction: Any) -> list[Path]:
+    """Return the files that the settings of a user's correction name."""
+    kind = type(correction)
+    named = () if is_built_in(kind) else _named_paths(correction.settings, UserCode.of(kind).file)
+    return [path for path in named if path.is_file()]
+
+
+def declared_paths(correction: Any) -> Iterator[Path]:
+    """Yield the files and folders of the correction's `depends_on`, and refuse a missing one."""
+    names = correction.depends_on
+    for name in [names] if isinstance(names, str | Path) else names:
+        if not (found := list(_named_paths(name, UserCode.of(type(correction)).file))):
+            raise UserError(f"{correction.method} depends on {name}, which does not exist; check the path")
+        yield from found
+
+
+def _named_paths(value: Any, script: Path | None) -> Iterator[Path]:
     """Yield the existing files and folders that `value` or its items name.
 
     A path may be relative to the working folder, or to the folder of `script`.
@@ -112,4 +131,4 @@ def named_paths(value: Any, script: Path | None) -> Iterator[Path]:
             yield from (path.resolve() for path in paths if path.exists())
     elif isinstance(value, Mapping | list | tuple | set | frozenset):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from named_paths(item, script)
+            yield from _named_paths(item, script)

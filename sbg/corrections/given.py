@@ -1,25 +1,48 @@
-"""Checking the objects and pairs that a model's loop gives to a correction, and making a `Layout` of them."""
+"""Checking the tensors that a model's loop gives to a correction, and making `Pairs` of them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sbg.cache_schema import Header
 from sbg.core.conventions import is_common, misfits
 from sbg.core.errors import UserError
-from sbg.pairs import Layout
+from sbg.metrics.scorer import Scorer
+from sbg.pairs import Layout, Pairs
 
 _FAR_OUTSIDE = 0.1
 
 
-def layout_of(
-    pairs: Any, boxes: Any, labels: Any, size: Any, images: Any, *, logits: Tensor, num_classes: int
-) -> Layout:
-    """Return the layout on the device of `logits`. `Correction.score_image` describes the other arguments.
+def pairs_of(
+    header: Header, logits: Tensor, pairs: Any, boxes: Any, labels: Any, size: Any, images: Any
+) -> Pairs:
+    """Return pairs without features, on the device of `logits`. `Correction.score_image` has the shapes."""
+    if logits.ndim != 2 or logits.shape[1] != header.logit_width:
+        raise UserError(
+            f"the logits have shape {tuple(logits.shape)}; give logits of shape (pairs, {header.logit_width})"
+        )
+    layout = None
+    if pairs is not None and boxes is not None and labels is not None and size is not None:
+        layout = _layout(pairs, boxes, labels, size, images, logits, len(header.classes))
+    return Pairs(logits, None, layout, None, None, header.score_kind, header.has_background)
 
-    Args:
-        num_classes: the number of classes, with the background.
-    """
+
+def features_if_read(scorer: Scorer, name: str, values: Any, device: torch.device) -> Tensor | None:
+    """Return the features `values` on `device`, or None if the scorer does not read the features `name`."""
+    if name not in scorer.feature_arrays:
+        return None
+    if values is None:
+        raise UserError(
+            f"{scorer.method} was trained with {name.replace('_', ' ')}; "
+            "pass these features together with the logits"
+        )
+    return torch.as_tensor(values).to(device)
+
+
+def _layout(
+    pairs: Any, boxes: Any, labels: Any, size: Any, images: Any, logits: Tensor, num_classes: int
+) -> Layout:
     pairs, boxes, labels, size = (
         torch.as_tensor(x, device=logits.device) for x in (pairs, boxes, labels, size)
     )
@@ -88,3 +111,9 @@ def _check_values(
     raise UserError(
         f"{cause}; give `boxes` as x1, y1, x2, y2 and `size` as width and height, in the same pixels"
     )
+
+
+def as_cached(features: Tensor) -> Tensor:
+    """Round features to float16. A value beyond its range becomes the largest one, and not an infinity."""
+    largest = torch.finfo(torch.float16).max
+    return features.float().clamp(-largest, largest).half()

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
@@ -16,6 +16,7 @@ import xxhash
 
 from sbg.core.digests import digest, digest_bytes
 from sbg.core.errors import UserError
+from sbg.metrics.scorer import is_built_in
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _OTHER_FOLDERS = {Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]}
@@ -117,6 +118,11 @@ class UserCode:
             for module in (sys.modules[name] for name in loaded):
                 if (file := _file_of(module)) and file not in self.files and _is_local(module):
                     self._add(file, module.__package__)
+
+
+def running_code_of(kind: type) -> AbstractContextManager[None]:
+    """Return the context in which the methods of the class `kind` are called."""
+    return nullcontext() if is_built_in(kind) else UserCode.of(kind).running()
 
 
 def digest_file(path: Path) -> str:

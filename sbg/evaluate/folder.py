@@ -8,6 +8,7 @@ from sbg.cache_schema.lineage import relative_path
 from sbg.core.console import note
 from sbg.core.errors import UserError
 from sbg.core.files import has_record, remove_if_own, require_replaceable, take_over
+from sbg.evaluate.records import Record
 from sbg.evaluate.results import FURTHER_FILES, RUN_FILE, TABLE_FILES, Results
 from sbg.evaluate.tables.join import tables_made_from
 from sbg.evaluate.tallies_file import TALLIES_FILE
@@ -29,16 +30,18 @@ def stored_results(folder: Path) -> Results | None:
     return Results.load(folder) if path.is_file() and path.stat().st_size else None
 
 
-def replaceable_results(
-    folder: Path, split: str, report: bool, cache: Cache | str, model: str | None, project: str | None
-) -> Results | None:
-    """Return the results in `folder`, if it has any. Refuse if a run must not replace them or another file.
+def replaceable_records(
+    folder: Path | None, split: str, report: bool, cache: Cache | str, model: str | None, project: str | None
+) -> list[Record]:
+    """Return the records of the results in `folder`. Refuse if a run must not replace them or another file.
 
     Args:
         cache: the cache that will be scored, or its location if it is not made yet.
         model: the name of the model in tables, or None if it is not known yet.
         project: the path from `folder` to the settings file, if that project makes the cache.
     """
+    if folder is None:
+        return []
     folder.mkdir(parents=True, exist_ok=True)  # A place that cannot be written must fail before the work too.
     if earlier := stored_results(folder):
         if earlier.split not in (split, *FITTED_SPLITS):
@@ -54,7 +57,7 @@ def replaceable_results(
         if not has_record(folder / TALLIES_FILE):
             take_over(folder, [EXAMPLE_FILE, *written_files(report=True)])
     require_replaceable((folder / name for name in written_files(report)), _WAY_OUT)
-    return earlier
+    return [*earlier.records, *earlier.left_out] if earlier else []
 
 
 def _is_same_model(

@@ -8,11 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from sbg.core.console import say, stdout
-from sbg.evaluate.notes import limiting_notes
+from sbg.evaluate.notes import limiting_notes, verdict
 from sbg.evaluate.results import Results
 from sbg.evaluate.text import one_line
 from sbg.evaluate.values import APPROXIMATE, Column, Method, as_text, cells_of, value_frame
-from sbg.evaluate.verdict import verdict
 from sbg.metrics.scores import Key
 
 

@@ -8,10 +8,9 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, cast
 
-from sbg.core.devices import pick_device
+from sbg.core.devices import pick_device, seeded
 from sbg.core.errors import UserError
 from sbg.corrections import Correction, Inf
-from sbg.corrections.base import seeded
 from sbg.corrections.declared import class_attributes, describe, given_arguments
 from sbg.corrections.user_code import UserCode, digest_file
 from sbg.evaluate.text import listed

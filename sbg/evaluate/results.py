@@ -1,9 +1,7 @@
-"""The results of one evaluation: its scores, the tables made from them, and saving and loading them."""
+"""The results of one evaluation: the tables of its CSV files, its figures, and saving and loading it."""
 
 import html
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,20 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from sbg.cache_schema import Lineage
 from sbg.core.errors import UserError
-from sbg.evaluate.confusions import commonest_confusions, count_confusions
-from sbg.evaluate.groups import describe_groups, thirds
-from sbg.evaluate.records import Record, labels_of
+from sbg.evaluate.differences import compared_keys, difference_table
+from sbg.evaluate.evaluation import Evaluation
 from sbg.evaluate.relation_ranks import relation_ranks
 from sbg.evaluate.tallies_file import TALLIES_FILE, read_tallies, write_tallies
-from sbg.evaluate.text import one_line
-from sbg.evaluate.values import INTERVAL, Method, value_frame
-from sbg.metrics.intervals import Resampling
-from sbg.metrics.open_images import OPEN_IMAGES_KS
-from sbg.metrics.scores import GROUPED, METRICS, RECALLS, Family, Key, Scores, metric_named
-from sbg.metrics.scoring import with_exact_k
-from sbg.metrics.tallies import LIST_RANKINGS, GroundTruth, PredicateGroups
+from sbg.evaluate.values import Method, value_frame
+from sbg.metrics.scores import Key, Scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,8 +25,19 @@ TABLE_FILES = ("metrics.csv", "summary.csv", "per_predicate.csv", "differences.c
 FURTHER_FILES = ("means.csv", "groups.csv", "confusions.csv")
 """Results are complete without these files: older releases wrote none, and not every cache has groups."""
 
-_DIFFERENCES = ["model", "method", "baseline_model", "baseline", "task", "split", "metric", "k", *INTERVAL]
 _BY_PREDICATE = {"mR": "R", "ng-mR": "ng-R", "mAcc": "Acc", "triplet-mAcc": "triplet-Acc", "IMR": "IMR"}
+
+
+def _count_confusions(seeds: Sequence[Scores]) -> pd.Series:
+    """Count the distinct relations by true and wrongly predicted predicate, as a mean over `seeds`."""
+    ground_truth, confused = seeds[0].ground_truth, []
+    for scores in seeds:
+        assert scores.predictions is not None
+        is_wrong = (scores.predictions > 0) & (scores.predictions != ground_truth.predicates)
+        predicate_pairs = np.column_stack([ground_truth.predicates, scores.predictions])
+        confused.append(predicate_pairs[is_wrong & ground_truth.is_distinct])
+    frame = pd.DataFrame(np.concatenate(confused), columns=["true", "predicted"])
+    return frame.value_counts(sort=False).sort_index() / len(seeds)
 
 
 def split_folder(results: Path, split: str) -> Path:
@@ -46,8 +48,7 @@ def split_folder(results: Path, split: str) -> Path:
     return results if split == "test" else results / split
 
 
-@dataclass(frozen=True, eq=False)
-class Results:
+class Results(Evaluation):
     """The scores of every correction on one split of one cache.
 
     `evaluate` returns the results, and `Results.load` reads them from a folder. A notebook shows them as a
@@ -81,27 +82,6 @@ class Results:
         folder_name: the name of the folder that the results were written to.
     """
 
-    model: str
-    task: str
-    split: str
-    ground_truth_digest: str
-    predicates: Sequence[str]
-    train_counts: Sequence[int] | None
-    ground_truth: GroundTruth
-    records: Sequence[Record]
-    notes: Sequence[str] = ()
-    test_set: str | None = None
-    lineage: Lineage | None = None
-    warnings: Sequence[str] = ()
-    caveats: Sequence[str] = ()
-    classes: Sequence[str] = ()
-    dataset: str | None = None
-    further_ks: Sequence[int] = ()
-    left_out: Sequence[Record] = ()
-    omissions: Sequence[str] = ()
-    cache: str | None = None
-    folder_name: str | None = None
-
     def __repr__(self) -> str:
         table = self._shown().to_string(float_format="{:.1f}".format)
         return "\n".join([self.title, table, *self.warnings, *self.caveats, *self.omissions])
@@ -113,112 +93,6 @@ class Results:
 
     def _shown(self) -> pd.DataFrame:
         return self.summary().drop(columns=["model", "task", "split"]).set_index("method").rename_axis(None)
-
-    @property
-    def title(self) -> str:
-        return (
-            f"{one_line(self.model)}, {self.task}, {self.split}: {len(self.ground_truth.image_ids):,} images"
-        )
-
-    @cached_property
-    def scores(self) -> list[Scores]:
-        shared: dict[str, Any] = {"ground_truth": self.ground_truth}
-        if self.records[0].scores.open_images is None:
-            shared["open_images"] = None  # An earlier run may have scored its rows with these metrics.
-        labelled = zip(self.records, labels_of([record.key for record in self.records]), strict=True)
-        return with_exact_k([replace(record.scores, method=label, **shared) for record, label in labelled])
-
-    @property
-    def curves(self) -> dict[str, Mapping[float, Scores]]:
-        labelled = reversed(list(zip(self.scores, self.records, strict=True)))
-        return {scores.method: record.curve for scores, record in labelled if record.curve}
-
-    @property
-    def family(self) -> Family:
-        return self.scores[0].family
-
-    @property
-    def keys(self) -> list[Key]:
-        """The `(name, k)` of every metric in metrics.csv."""
-        return self.with_further_ks(self.scores[0].keys())
-
-    @property
-    def summary_keys(self) -> list[Key]:
-        """The `(name, k)` of the metrics in summary.csv, apart from those of Open Images."""
-        return self.with_further_ks(self.family.keys)
-
-    def with_further_ks(self, keys: Sequence[Key]) -> list[Key]:
-        """Return `keys` with `further_ks` added to each recall, or to each accuracy if there is no recall."""
-        widened = []
-        for name in dict.fromkeys(name for name, _ in keys):
-            ks = {k for other, k in keys if other == name}
-            if name not in OPEN_IMAGES_KS and (
-                self.family != RECALLS or metric_named(name).ranking in LIST_RANKINGS
-            ):
-                ks.update(self.further_ks)
-            widened += [(name, k) for k in sorted(ks)]
-        return widened
-
-    @property
-    def open_images_keys(self) -> list[Key]:
-        return self.scores[0].open_images_keys
-
-    @property
-    def group_keys(self) -> list[Key]:
-        """The `(name, k)` of each group's mR, or of its mAcc if the pairs cannot be ranked."""
-        name = self.family.columns[1]
-        groups = self.ground_truth.predicate_groups
-        return self.with_further_ks([(f"{group}-{name}", k) for group in groups for k in METRICS[name].ks])
-
-    @property
-    def metric_names(self) -> list[str]:
-        """The names of all metrics that can be read from these results, those of the groups included."""
-        names = [*dict.fromkeys(name for name, _ in self.keys)]
-        groups = self.ground_truth.predicate_groups
-        return names + [f"{group}-{name}" for name in GROUPED if name in names for group in groups]
-
-    @property
-    def group_rule(self) -> str:
-        """A sentence that says how the predicates are grouped."""
-        return describe_groups(self.ground_truth.predicate_groups, self.train_counts, len(self.predicates))
-
-    def with_groups(self, groups: PredicateGroups | None = None) -> Self:
-        """Return a copy with these groups of predicates, or by default with head, body and tail."""
-        groups = groups or thirds(self.train_counts)
-        return replace(self, ground_truth=replace(self.ground_truth, predicate_groups=groups))
-
-    @property
-    def dropped_pairs(self) -> bool:
-        """Whether a value may be approximate because a split of the cache keeps only its best pairs."""
-        return self.scores[0].exact_k is not None
-
-    @cached_property
-    def methods(self) -> dict[str, Method]:
-        """The rows of the table by name, in the order in which they were scored.
-
-        Each is a `Method`, whose `seeds` are the `Scores` of its seeds. For example,
-        `results.methods["reweight"].mean(("mR", 50))` is the mean mR@50 of that row.
-        """
-        methods = {scores.method: Method(self.model, scores.method, [], []) for scores in self.scores}
-        for scores, record in zip(self.scores, self.records, strict=True):
-            methods[scores.method].seeds.append(scores)
-            methods[scores.method].records.append(record)
-        return methods
-
-    @property
-    def best_baseline(self) -> Method:
-        """The baseline with the best headline, which may be the uncorrected model."""
-        baselines = (method for method in self.methods.values() if method.is_baseline)
-        return max(baselines, key=lambda method: method.headline)
-
-    @cached_property
-    def resampling(self) -> Resampling:
-        return Resampling(self.scores, [*self.keys, *self.group_keys])
-
-    @cached_property
-    def headline_resampling(self) -> Resampling:
-        """The same draws as `resampling`, for only the headline. A printed table needs no other intervals."""
-        return vars(self).get("resampling") or Resampling(self.scores, self.family.headline)
 
     def metrics(self) -> pd.DataFrame:
         """Return the table of metrics.csv, with every metric of every seed.
@@ -297,7 +171,7 @@ class Results:
             UserError: if an older release wrote the results without the predicted predicates.
         """
         counts = {
-            name: count_confusions(method.seeds)
+            name: _count_confusions(method.seeds)
             for name, method in self.methods.items()
             if all(scores.predictions is not None for scores in method.seeds)
         }
@@ -310,7 +184,7 @@ class Results:
         totals = np.bincount(self.ground_truth.predicates[self.ground_truth.is_distinct])
         frames = []
         for name, after in counts.items():
-            method, found = self.methods[name], commonest_confusions(before, after, limit)
+            method, found = self.methods[name], _commonest_confusions(before, after, limit)
             true, predicted = (found.pop(column).to_numpy(dtype=int) for column in ("true", "predicted"))
             labels = {"true_predicate": names[true], "predicted_predicate": names[predicted]}
             # In SGDet, no bound says whether a dropped pair would have matched a relation.
@@ -420,34 +294,13 @@ class Results:
         return {"approximate": not is_exact} if self.dropped_pairs else {}
 
 
-def compared_keys(family: Family) -> list[Key]:
-    """Return the metrics that differences are given for: R, mR, A and F, or Acc, mAcc and F-Acc."""
-    ranking = METRICS[family.columns[0]].ranking
-    return [
-        (name, k)
-        for name, metric in METRICS.items()
-        if metric.ranking == ranking and not metric.depends_on_training
-        for k in metric.ks
-    ]
+def _commonest_confusions(before: pd.Series, after: pd.Series, limit: int) -> pd.DataFrame:
+    """Return the `limit` commonest confusions of `before` and of `after`, each with both of its counts.
 
-
-def difference_table(
-    pairs: Sequence[tuple[Method, Method]], results: Results, resampling: Resampling, compared: Sequence[Key]
-) -> pd.DataFrame:
-    """Return the first method of each pair minus the second, in the `compared` metrics and in `headline`.
-
-    `headline` is the mean that methods are chosen by. `results` give the task and the split.
+    Both arguments come from `_count_confusions`. The result is sorted by the count in `before`, largest
+    first. Among equal counts, the lower true predicate comes first, and then the lower predicted predicate.
     """
-    family = results.family
-
-    def rows() -> Iterator[tuple[Any, ...]]:
-        measures: list[tuple[Any, Sequence[Key]]] = [(key, [key]) for key in compared]
-        for method, baseline in pairs:
-            names = (method.model, method.name, baseline.model, baseline.name, results.task, results.split)
-            for label, keys in [*measures, (("headline", None), family.headline)]:
-                is_exact = method.is_exact(*keys) and baseline.is_exact(*keys)
-                yield *names, *label, *resampling.difference(method.seeds, baseline.seeds, keys), not is_exact
-
-    frame = pd.DataFrame(rows(), columns=[*_DIFFERENCES, "approximate"]).astype({"k": "Int64"})
-    dropped_pairs = results.dropped_pairs or frame["approximate"].any()
-    return frame if dropped_pairs else frame[_DIFFERENCES]
+    chosen = before.nlargest(limit).index.union(after.nlargest(limit).index).sort_values()
+    counts = {"count_before": before, "count_after": after}
+    frame = pd.DataFrame({name: series.reindex(chosen, fill_value=0) for name, series in counts.items()})
+    return frame.sort_values("count_before", ascending=False, kind="stable").reset_index()

@@ -23,6 +23,7 @@ from sbg.corrections.tuning import tuned_on_val
 from sbg.corrections.user_code import UserCode
 from sbg.evaluate.records import Record, RowKey, Source, Strength, labels_of
 from sbg.evaluate.stored_rows import Inputs
+from sbg.metrics.open_images import is_open_images
 from sbg.metrics.scorer import is_built_in
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import ImageBatch, allowed_rankings, batches, score_rankings
@@ -141,7 +142,12 @@ def at_further_strengths(
 
 
 def score_rows(
-    rows: Sequence[Row], stored: Sequence[Record], inputs: Inputs, depth: int, wmap: bool, with_curves: bool
+    rows: Sequence[Row],
+    stored: Sequence[Record],
+    inputs: Inputs,
+    depth: int,
+    wmap: bool | None,
+    with_curves: bool,
 ) -> tuple[list[Record], list[str]]:
     """Return the records of `rows`, and a note for each row that cannot be fitted and is left out.
 
@@ -149,10 +155,13 @@ def score_rows(
 
     Args:
         depth: how many entries of each list are ranked.
+        wmap: whether to add the metrics of Open Images. With None, its predicates get them.
         with_curves: whether to score the curves of the trade-off figure too.
     """
     cache, split, notes = rows[0].cache, inputs.split, []
-    rankings = allowed_rankings(cache.header, cache.manifest(split).coverage)
+    rankings = allowed_rankings(cache.header, coverage := cache.manifest(split).coverage)
+    if wmap is None:
+        wmap = is_open_images(cache.header.predicates) and coverage in ("all", "best")
     first_seeds = {row.key.row: row for row in reversed(rows) if row.key.strength is None}.values()
     records: dict[Row, Record] = {}
     # Each row that is scored has its corrections by strength. The one under None is for the tables.

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from sbg.corrections.baselines import new_baselines
 from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.corrections.names import check_name
 from sbg.corrections.user_code import digest_file
-from sbg.evaluate.folder import remove_outdated_files, replaceable_results, written_files
+from sbg.evaluate.folder import remove_outdated_files, replaceable_records, written_files
 from sbg.evaluate.groups import read_groups
 from sbg.evaluate.notes import with_all_notes
 from sbg.evaluate.records import Record
@@ -39,8 +40,7 @@ from sbg.evaluate.rows import (
     score_rows,
 )
 from sbg.evaluate.stored_rows import Inputs, is_replaced, with_stored_rows
-from sbg.evaluate.text import listed, with_notes, write_csv
-from sbg.metrics.open_images import is_open_images
+from sbg.evaluate.text import with_notes, write_csv
 from sbg.metrics.scores import Scores
 from sbg.metrics.scoring import allowed_rankings, score_rankings
 from sbg.metrics.tallies import DEFAULT_DEPTH
@@ -114,29 +114,45 @@ def evaluate(
         CacheError: if the cache cannot be read, has no such split, or has splits that overlap.
     """
     cache, folder = cache if isinstance(cache, Cache) else Cache(cache), None if out is None else Path(out)
-    given, header = list(map(require_correction, corrections)), cache.header
+    given, header, lineage = list(map(require_correction, corrections)), cache.header, lineage or Lineage()
+    inputs, model = Inputs(folder or Path(), cache, split), model or header.model
+    project = lineage.owner if header.fingerprints else None
+
+    # Refuse what cannot be scored or written, before the long work.
     _check_request(cache, split, given, ks, wmap)
     warnings = check_lineage(cache, split, given)
     predicate_groups = read_groups(groups, header.predicates[1:]) if groups else None
-    model, project = model or header.model, lineage.owner if lineage and header.fingerprints else None
+    read_stored = partial(replaceable_records, folder, split, report, cache, model, project)
+    earlier = read_stored()
 
-    def stored_records() -> list[Record]:
-        results = folder and replaceable_results(folder, split, report, cache, model, project)
-        return [*results.records, *results.left_out] if results else []
-
-    inputs, earlier = Inputs(folder or Path(), cache, split), stored_records()
-    kept = earlier if keep_methods else []
-    baselines = new_baselines(header, dlfe_frequencies or inputs.dlfe_file(kept))
-    rows = _rows(cache, inputs, baselines, given, strengths, kept)
-    if wmap is None:
-        wmap = is_open_images(header.predicates) and cache.manifest(split).coverage in ("all", "best")
+    # Fit the corrections, and score the rows that have no current record.
+    rows = _rows(cache, inputs, given, strengths, dlfe_frequencies, earlier if keep_methods else [])
     depth, with_curves = int(max([DEFAULT_DEPTH, *ks])), report and folder is not None
     records, omissions = score_rows(rows, [] if refit else earlier, inputs, depth, wmap, with_curves)
-    records = [record.model_copy(update={"command": command}) for record in records]
-
-    counts = cache.predicate_counts()
-    results = Results(
+    results = replace(
+        new_results(cache, split, [each.model_copy(update={"command": command}) for each in records]),
         model=model,
+        dataset=dataset or _dataset_name(cache, split),
+        lineage=_lineage(cache, inputs, given, groups, lineage),
+        further_ks=sorted(set(map(int, ks))),
+        warnings=warnings,
+        omissions=omissions,
+    ).with_groups(predicate_groups)
+    if folder is None:
+        return with_all_notes(results, cache)
+
+    # Add the stored rows, and write. They are read again, because a parallel run may have written more.
+    with FileLock(folder / _LOCK_FILE):
+        stored = [old for old in read_stored() if keep_methods and not is_replaced(old, records, inputs)]
+        results = with_all_notes(with_stored_rows(results, stored, inputs), cache)
+        return _write(results, folder, cache, command, report, given, find_image)
+
+
+def new_results(cache: Cache, split: str, records: Sequence[Record]) -> Results:
+    """Return results with these `records`, and with what the cache says about the model and the split."""
+    header, counts = cache.header, cache.predicate_counts()
+    return Results(
+        model=header.model,
         task=header.task,
         split=split,
         ground_truth_digest=cache.manifest(split).ground_truth,
@@ -145,31 +161,8 @@ def evaluate(
         ground_truth=records[0].scores.ground_truth,
         records=records,
         test_set=digest(np.sort(cache.images(split)[:, 0]).tolist()),
-        lineage=_lineage(cache, inputs, given, groups, lineage or Lineage()),
-        warnings=warnings,
         classes=header.classes[1:],
-        dataset=dataset or _dataset_name(cache, split),
-        further_ks=sorted(set(map(int, ks))),
-        omissions=omissions,
-        cache=relative_path(cache.location, folder) if folder else None,
-        folder_name=folder.resolve().name if folder else None,
-    ).with_groups(predicate_groups)
-    if folder is None:
-        return with_all_notes(_noting_other_generators(results, cache), cache)
-    # Parallel runs may end at the same time, and each must keep the rows that the others have written.
-    with FileLock(folder / _LOCK_FILE):
-        present = stored_records()
-        stored = [old for old in present if keep_methods and not is_replaced(old, records, inputs)]
-        results = with_stored_rows(results, stored, inputs)
-        results = with_all_notes(_noting_other_generators(results, cache), cache)
-        with replacing_together(folder, written_files(report)) as scratch:
-            _write_tables(results, scratch, command)
-            if report:
-                from sbg.evaluate.report.page import write_report  # matplotlib is slow to import
-
-                write_report(scratch, results, cache, {correction.method for correction in given}, find_image)
-            remove_outdated_files(folder, report)
-    return results
+    )
 
 
 def score_parts(
@@ -246,12 +239,13 @@ def _check_request(
 def _rows(
     cache: Cache,
     inputs: Inputs,
-    baselines: list[Correction],
     given: list[Correction],
     strengths: Sequence[float],
+    dlfe_file: Path | str | None,
     kept: list[Record],
 ) -> list[Row]:
     """Fit the `given` corrections, and return all rows. A baseline is fitted only when it is needed."""
+    baselines = new_baselines(cache.header, dlfe_file or inputs.dlfe_file(kept))
     for row in new_rows(given, cache, inputs):
         if row.key.source.kind != "own":  # A generator's settings depend on the data.
             row.fitted()
@@ -263,18 +257,6 @@ def _rows(
     for row in rows:
         require_working_strength(row, inputs.split)
     return rows
-
-
-def _noting_other_generators(results: Results, cache: Cache) -> Results:
-    """Add a note on the cache's generators that have no row, because `evaluate` was not given them."""
-    scored = {name for record in results.records for name in record.lineage.generators}
-    if not (others := [name for name in cache.generator_names() if name not in scored]):
-        return results
-    line = (
-        f"These generators of the cache are left out: {listed(others)}. To add them, "
-        "give `sbg.train_bgan.load_generators(cache)` to `evaluate` as its `corrections`, or run `sbg eval`."
-    )
-    return replace(results, omissions=[*results.omissions, line])
 
 
 def _dataset_name(cache: Cache, split: str) -> str | None:
@@ -317,6 +299,27 @@ def _lineage(
     parents = [Lineage(inputs=fit.inputs) for fit in fits]
     lineage = lineage.derived_from(*parents, cache.header.lineage, *extracted, given)
     return lineage.with_images(*(fit.fitted_on for fit in fits))
+
+
+def _write(
+    results: Results,
+    folder: Path,
+    cache: Cache,
+    command: str | None,
+    report: bool,
+    given: Sequence[Correction],
+    find_image: Callable[[str], Image.Image | None] | None,
+) -> Results:
+    """Replace all files of the results in `folder` at once, and return the results as they were stored."""
+    results = replace(results, cache=relative_path(cache.location, folder), folder_name=folder.resolve().name)
+    with replacing_together(folder, written_files(report)) as scratch:
+        _write_tables(results, scratch, command)
+        if report:
+            from sbg.evaluate.report.page import write_report  # matplotlib is slow to import
+
+            write_report(scratch, results, cache, {correction.method for correction in given}, find_image)
+        remove_outdated_files(folder, report)
+    return results
 
 
 def _write_tables(results: Results, out: Path, command: str | None) -> None:

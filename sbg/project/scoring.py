@@ -16,7 +16,7 @@ from sbg.core.errors import UserError
 from sbg.corrections import Correction
 from sbg.datasets import Scene, read_image
 from sbg.evaluate import Results, evaluate
-from sbg.evaluate.folder import replaceable_results
+from sbg.evaluate.folder import replaceable_records
 from sbg.evaluate.results import split_folder
 from sbg.evaluate.stored_rows import Inputs, with_current_rows, with_edits_as_warnings
 from sbg.project.check import current_cache, outdated_in, require_current, why_out_of_date
@@ -65,7 +65,7 @@ def require_replaceable_results(project: Project) -> None:
     settings, cache = project.settings, project.cache
     model = model_name(settings, cache) if cache else None
     owner = project.owner(settings.results) if settings.data else None
-    replaceable_results(settings.results, "test", True, cache or settings.cache, model, owner)
+    replaceable_records(settings.results, "test", True, cache or settings.cache, model, owner)
 
 
 def plot_examples(project: Project, plot: "Plot", images: Sequence[str]) -> "Drawing":

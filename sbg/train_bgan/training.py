@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from sbg.core.devices import seeded
 from sbg.core.errors import UserError
 from sbg.core.loops import long_loop
-from sbg.corrections.base import seeded
 from sbg.train_bgan.bgan import Batch, Bgan
 from sbg.train_bgan.cuda_graph import ReplayedSteps
 from sbg.train_bgan.generator import Generator

@@ -8,8 +8,9 @@ import torch
 from sbg.cache_schema import Header, Part, make_record
 from sbg.cache_schema.part import ImageRecord
 from sbg.core.loops import long_loop
+from sbg.corrections import Uncorrected
 from sbg.datasets import Scene
-from sbg.evaluate import Uncorrected, score_parts
+from sbg.evaluate import score_parts
 from sbg.metrics.tallies import DEFAULT_DEPTH
 from sbg.models.model import SceneGraphModel
 from sbg.models.scoring import score_in_chunks

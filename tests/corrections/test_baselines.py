@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sbg.evaluate import Dlfe, LogitAdjust, Reweight, Uncorrected
+from sbg.corrections import Dlfe, LogitAdjust, Reweight, Uncorrected
 from sbg.pairs import Pairs
 from support.outputs import make_header
 

@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 from sbg.core.errors import UserError
-from sbg.evaluate import Inf, Results, Selection, evaluate, join_results, paired_difference
+from sbg.corrections import Inf
+from sbg.evaluate import Results, Selection, evaluate, join_results, paired_difference
 from support.outputs import Sharpened, draw_images, make_header, with_rows, write_cache, write_split
 
 HEADER = make_header()

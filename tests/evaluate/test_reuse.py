@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from sbg.evaluate import Results, evaluate, paired_difference
-from sbg.evaluate.verdict import verdict
+from sbg.evaluate.notes import verdict
 from sbg.metrics import scoring
 from support.outputs import BASELINE_ROWS
 from support.toy_outputs import folder_contents, write_toy_cache

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sbg import Cache, Correction, UserError
-from sbg.evaluate import LogitAdjust, Reweight, Uncorrected, evaluate, score_parts
+from sbg.corrections import LogitAdjust, Reweight, Uncorrected
+from sbg.evaluate import evaluate, score_parts
 from sbg.train_bgan import BalancedGenerator, load_generators, train_bgan
 from support.outputs import (
     BASELINE_ROWS,

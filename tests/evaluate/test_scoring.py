@@ -4,7 +4,8 @@ import torch
 
 from sbg.cache_schema import Part
 from sbg.core.errors import UserError
-from sbg.evaluate import Dlfe, LogitAdjust, Reweight, Uncorrected, score_parts
+from sbg.corrections import Dlfe, LogitAdjust, Reweight, Uncorrected
+from sbg.evaluate import score_parts
 from sbg.metrics import scoring
 from sbg.metrics.ranking import Ranker
 from sbg.pairs import Pairs

@@ -9,7 +9,8 @@ import pytest
 
 from sbg import fitting_splits
 from sbg.core.errors import UserError
-from sbg.evaluate import Dlfe, LogitAdjust, Results, evaluate, score_parts
+from sbg.corrections import Dlfe, LogitAdjust
+from sbg.evaluate import Results, evaluate, score_parts
 from support.outputs import (
     BASELINE_ROWS,
     Sharpened,

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from sbg import Cache, UserError
-from sbg.evaluate import Uncorrected, score_parts
+from sbg.corrections import Uncorrected
+from sbg.evaluate import score_parts
 from sbg.train_bgan import PaperRecipe, train_generator
 from sbg.train_bgan.bgan import Bgan, BiasGenerator
 from sbg.train_bgan.recipes import resolve_recipe

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sbg import Cache, UserError, fitting_splits, load_generator, train_classifier_correction
-from sbg.evaluate import Reweight, Uncorrected, score_parts
+from sbg.corrections import Reweight, Uncorrected
+from sbg.evaluate import score_parts
 from sbg.pairs import Pairs
 from sbg.train_bgan import (
     BalancedGenerator,

@@ -18,6 +18,7 @@ from sbg.corrections import CannotFitError, Correction, Reweight, Uncorrected, f
 from sbg.evaluate import Results, Scores, paired_difference, score_parts
 from sbg.evaluate.records import Record
 from sbg.evaluate.rows import new_rows
+from sbg.evaluate.stage import new_results
 from sbg.evaluate.stored_rows import Inputs
 from sbg.evaluate.tallies_file import TALLIES_FILE
 from sbg.evaluate.text import with_notes, write_csv
@@ -143,17 +144,7 @@ class _Study:
             Record(key=row.key, scores=each, lineage=row.lineage)
             for row, each in zip(rows, scores, strict=True)
         ]
-        results = Results(
-            header.model,
-            header.task,
-            self.split,
-            manifest.ground_truth,
-            header.predicates[1:],
-            None,
-            scores[0].ground_truth,
-            records,
-        )
-        results.save(self._run_folder(variant, seed))
+        new_results(cache, self.split, records).save(self._run_folder(variant, seed))
 
     def _run_folder(self, variant: Variant, seed: int) -> Path:
         identity: Any = variant

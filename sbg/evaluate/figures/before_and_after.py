@@ -12,8 +12,8 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 
 from sbg.cache_schema.images import AnnotatedImage
+from sbg.evaluate.evaluation import Evaluation
 from sbg.evaluate.figures.style import NotebookFigure, short_label
-from sbg.evaluate.results import Results
 from sbg.metrics.scores import Scores
 
 _RELATIONS_PER_IMAGE = 4
@@ -26,7 +26,7 @@ _BOX_COLOURS = ("#f0e442", "#56b4e9", "#e69f00", "#cc79a7", "#7fd8be", "#dddddd"
 class Comparison(NamedTuple):
     """The scores of one seed of the baseline and of one seed of a correction, with their `names`."""
 
-    results: Results
+    results: Evaluation
     before: Scores
     after: Scores
     names: tuple[str, str]

@@ -15,10 +15,10 @@ from sbg.core.errors import UserError
 from sbg.core.files import replacing, require_replaceable
 from sbg.corrections import Dlfe, LogitAdjust, Uncorrected
 from sbg.corrections.names import DEFAULT_GENERATOR
+from sbg.evaluate.evaluation import Evaluation
 from sbg.evaluate.figures import charts
 from sbg.evaluate.figures.before_and_after import Comparison, before_and_after
 from sbg.evaluate.figures.style import FORMATS, POINTS_PER_INCH, render, styled
-from sbg.evaluate.results import Results
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, rows_called, table_rows
 from sbg.evaluate.text import all_listed, listed
@@ -63,7 +63,7 @@ class Plot:
         width: the width of the figure in points. The text has the right size at that width.
     """
 
-    loaded: Mapping[Path, Results]
+    loaded: Mapping[Path, Evaluation]
     rows: Sequence[str] = ()
     rename: Sequence[str] | Mapping[str, str] = ()
     baseline: str | None = None
@@ -199,7 +199,7 @@ class Plot:
         return [*warnings_of(rows), *caveats_of(dict.fromkeys(rows, ())), *omissions_of(self.loaded)]
 
 
-def figure_of(results: Results, figure: str, **options: Any) -> Figure:
+def figure_of(results: Evaluation, figure: str, **options: Any) -> Figure:
     """Draw the figure that `Results.plot` describes."""
     require_choice("figure", figure, ("tradeoff", "per-predicate", "examples"))
     of_examples = {name: options.pop(name) for name in ("cache", "images", "find_image") if name in options}

@@ -17,12 +17,12 @@ from sbg.evaluate.figures import charts
 from sbg.evaluate.figures.plot import is_shown_by_predicate
 from sbg.evaluate.figures.style import render
 from sbg.evaluate.grid import Grids
+from sbg.evaluate.notes import verdict
 from sbg.evaluate.report.examples import find_changes
 from sbg.evaluate.results import Results
 from sbg.evaluate.tables.rows import table_rows
 from sbg.evaluate.text import one_line
 from sbg.evaluate.values import TASK_TITLES
-from sbg.evaluate.verdict import verdict
 
 _THUMBNAIL_SIZE = 640, 384
 _FIGURE_INCHES, _FONT_SIZE = 9, 9

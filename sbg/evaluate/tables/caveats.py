@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from sbg.core.errors import UserError
-from sbg.evaluate.results import Results
+from sbg.evaluate.evaluation import Evaluation
 from sbg.evaluate.tables.rows import Row, pairing
 from sbg.metrics.scores import Key, metric_named
 
@@ -21,7 +21,7 @@ def warnings_of(rows: Sequence[Row]) -> list[str]:
     return [*dict.fromkeys(lines)]
 
 
-def omissions_of(loaded: Mapping[Path, Results]) -> list[str]:
+def omissions_of(loaded: Mapping[Path, Evaluation]) -> list[str]:
     """Return the notes on the rows that are left out, each with its folder in front."""
     return [f"{folder}: {line}" for folder, results in loaded.items() for line in results.omissions]
 

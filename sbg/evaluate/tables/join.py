@@ -12,8 +12,9 @@ import pandas as pd
 from sbg.cache_schema.lineage import relative_path
 from sbg.core.errors import UserError
 from sbg.core.files import is_unrecorded_json, replacing_together, require_replaceable, take_over
+from sbg.evaluate.differences import compared_keys, difference_table
 from sbg.evaluate.groups import read_groups
-from sbg.evaluate.results import Results, compared_keys, difference_table
+from sbg.evaluate.results import Results
 from sbg.evaluate.tables.caveats import caveats_of, omissions_of, warnings_of
 from sbg.evaluate.tables.latex import ARTICLE_WIDTH, typeset
 from sbg.evaluate.tables.published import QUOTED, read_published

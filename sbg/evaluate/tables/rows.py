@@ -14,15 +14,15 @@ from sbg.cache_schema import Lineage
 from sbg.cache_schema.lineage import file_key, generator_key, split_key
 from sbg.core.digests import digest
 from sbg.core.errors import UserError
+from sbg.evaluate.evaluation import Evaluation
 from sbg.evaluate.records import RowKey
-from sbg.evaluate.results import Results
 from sbg.evaluate.text import all_listed, listed
 from sbg.evaluate.values import Method
 from sbg.metrics.scores import Key, Scores, metric_named
 
 _SEED_ENTRY, _WEIGHTS_ENTRY = "train.seed", "model.weights"
 
-Runs = dict[Path, Results]
+Runs = dict[Path, Evaluation]
 """The results of relation models that differ only in their seed, by folder."""
 
 
@@ -63,7 +63,7 @@ class Row:
     aliases: frozenset[str]
 
     @property
-    def results(self) -> Results:
+    def results(self) -> Evaluation:
         """The first of `runs`. All of them have the same task, split and ground truth."""
         return next(iter(self.runs.values()))
 
@@ -143,12 +143,12 @@ class _Model(NamedTuple):
     aliases: frozenset[str]
 
     @property
-    def results(self) -> Results:
+    def results(self) -> Evaluation:
         return next(iter(self.runs.values()))
 
 
 def table_rows(
-    loaded: Mapping[Path, Results],
+    loaded: Mapping[Path, Evaluation],
     keys: Mapping[Path, Sequence[Key]],
     renames: Sequence[str] | Mapping[str, str] = (),
 ) -> list[Row]:
@@ -220,7 +220,7 @@ def baselines_of(rows: Sequence[Row], name: str) -> dict[Row, Row]:
     return baselines
 
 
-def _test_sets(loaded: Mapping[Path, Results]) -> dict[Path, TestSet]:
+def _test_sets(loaded: Mapping[Path, Evaluation]) -> dict[Path, TestSet]:
     # Results of format version 1 have only a digest that depends on the order of the images. They take the
     # order-free digest from other results that have the same images in the same order.
     unordered = {
@@ -242,7 +242,7 @@ def _test_sets(loaded: Mapping[Path, Results]) -> dict[Path, TestSet]:
     return test_sets
 
 
-def _grouped_by_seed(loaded: Mapping[Path, Results]) -> list[_Model]:
+def _grouped_by_seed(loaded: Mapping[Path, Evaluation]) -> list[_Model]:
     """Group the results into models. Results share a model if only the relation model's seed differs."""
     groups: dict[object, Runs] = defaultdict(dict)
     for folder, results in loaded.items():
@@ -259,7 +259,7 @@ def _grouped_by_seed(loaded: Mapping[Path, Results]) -> list[_Model]:
     return models
 
 
-def pairing(results: Results) -> object:
+def pairing(results: Evaluation) -> object:
     """Return a key that is equal for results that can be paired image by image."""
     return results.task, results.family, results.ground_truth_digest, len(results.predicates)
 
