@@ -20,8 +20,9 @@ from torch import nn
 
 from benchmarks.extract_plain import PlainLoop
 from sbg.cache_schema import Cache, Projection, SplitWriter
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core.devices import describe_device, exact_convolutions, pick_device
-from sbg.datasets import BACKGROUND, Dataset, Scene
+from sbg.datasets import Dataset, Scene
 from sbg.extract import stage
 from sbg.models import RelationConfig, SceneGraphModel
 from sbg.models.detectors.config import Selection

@@ -4,7 +4,7 @@ from sbg.cache_schema.cache import Cache
 from sbg.cache_schema.header import Coverage, Header, Manifest
 from sbg.cache_schema.inspection import describe_cache, verify_cache
 from sbg.cache_schema.lineage import Lineage
-from sbg.cache_schema.part import ImageRecord, Part
+from sbg.cache_schema.part import Part
 from sbg.cache_schema.record import make_record
 from sbg.cache_schema.split_writer import SplitWriter
 from sbg.cache_schema.tables import FrequencyTable, Projection, TrainingStatistics
@@ -17,7 +17,6 @@ __all__ = [
     "DamageError",
     "FrequencyTable",
     "Header",
-    "ImageRecord",
     "Lineage",
     "Manifest",
     "Part",

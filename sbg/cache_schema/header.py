@@ -1,6 +1,6 @@
 """The metadata of a cache: one header for the whole cache, and one manifest for each split."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -34,6 +34,15 @@ _COVERAGE_WORDS = {
     "sampled": "a sample of the pairs",
     "annotated": "only annotated pairs",
 }
+
+Names = tuple[str, ...]
+
+
+class Vocabulary(NamedTuple):
+    """The names of the classes and of the predicates. Both lists have the background first."""
+
+    classes: Names
+    predicates: Names
 
 
 class Header(BaseModel):
@@ -101,6 +110,10 @@ class Header(BaseModel):
             exclude={"format_version", "default_name", "tables", "lineage", "fingerprints", *names}
         )
         return facts | {f"{name} fingerprint": value for name, value in self.fingerprints.items()}
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.classes, self.predicates)
 
     @property
     def num_predicates(self) -> int:

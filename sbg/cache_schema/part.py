@@ -1,4 +1,4 @@
-"""A cache's arrays in memory: `ImageRecord` holds one image, and `Part` holds many."""
+"""A cache's arrays in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,43 +48,7 @@ FEATURE_ARRAYS = frozenset({"union_features", "object_features", "image_features
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheArrays:
-    """The arrays of `COLUMNS`, which `ImageRecord` and `Part` share. `Part` describes each of them."""
-
-    image_sizes: Array
-    gt_boxes: Array
-    gt_labels: Array
-    gt_relations: Array
-    object_boxes: Array
-    object_labels: Array
-    object_scores: Array
-    object_sources: Array
-    pairs: Array
-    pair_labels: Array
-    logits: Array | None = None
-    union_features: Array | None = None
-    pair_weights: Array | None = None
-    pair_folds: Array | None = None
-    context_labels: Array | None = None
-    object_features: Array | None = None
-    image_features: Array | None = None
-    dropped_bounds: Array | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageRecord(CacheArrays):
-    """One image's arrays, checked and completed by `make_record`. Image-level arrays have one row."""
-
-    image_id: str
-    file_name: str
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for name in COLUMNS if (array := getattr(self, name)) is not None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Part(CacheArrays):
+class Part:
     """Some whole images of a split, with the arrays of all those images concatenated.
 
     Image `i` owns the rows `offsets[i]:offsets[i + 1]` of an array, where `offsets` is the array of offsets
@@ -131,26 +95,47 @@ class Part(CacheArrays):
     gt_relation_offsets: Array
     object_offsets: Array
     pair_offsets: Array
+    image_sizes: Array
+    gt_boxes: Array
+    gt_labels: Array
+    gt_relations: Array
+    object_boxes: Array
+    object_labels: Array
+    object_scores: Array
+    object_sources: Array
+    pairs: Array
+    pair_labels: Array
+    logits: Array | None = None
+    union_features: Array | None = None
+    pair_weights: Array | None = None
+    pair_folds: Array | None = None
+    context_labels: Array | None = None
+    object_features: Array | None = None
+    image_features: Array | None = None
+    dropped_bounds: Array | None = None
 
     @classmethod
-    def join(cls, records: Sequence[ImageRecord]) -> Self:
-        """Join one or more records into a part. All records must have the same optional arrays."""
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Join one or more parts. All must have the same optional arrays."""
+        if len(parts) == 1:  # An image with many boxes can exceed the size of a part, so it is not copied.
+            return parts[0]
         arrays = {
-            # A single image with many boxes can exceed the size of a part, so its arrays are not copied.
-            name: np.concatenate([getattr(record, name) for record in records])
-            if len(records) > 1
-            else getattr(records[0], name)
+            name: np.concatenate([getattr(part, name) for part in parts])
             for name in COLUMNS
-            if getattr(records[0], name) is not None
+            if getattr(parts[0], name) is not None
         }
-        for level, name in RAGGED_LEVELS.items():
-            counts = [len(getattr(record, name)) for record in records]
-            arrays[f"{level}_offsets"] = np.cumsum([0, *counts], dtype=np.int64)
+        for name in (f"{level}_offsets" for level in RAGGED_LEVELS):
+            counts = (getattr(part, name)[1:] - getattr(part, name)[:-1] for part in parts)
+            arrays[name] = np.concatenate([[0], *counts]).cumsum(dtype=np.int64)
         return cls(
-            image_ids=tuple(record.image_id for record in records),
-            file_names=tuple(record.file_name for record in records),
+            image_ids=tuple(key for part in parts for key in part.image_ids),
+            file_names=tuple(name for part in parts for name in part.file_names),
             **arrays,
         )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for name in COLUMNS if (array := getattr(self, name)) is not None)
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -181,14 +166,4 @@ class Part(CacheArrays):
 
     def select(self, images: Sequence[int]) -> "Part":
         """Return a part with only the images at these indices."""
-        singles = [self.slice(row, row + 1) for row in images]
-        return Part.join(
-            [
-                ImageRecord(
-                    image_id=single.image_ids[0],
-                    file_name=single.file_names[0],
-                    **{name: array for name, array in single.arrays().items() if name in COLUMNS},
-                )
-                for single in singles
-            ]
-        )
+        return Part.join([self.slice(row, row + 1) for row in images])

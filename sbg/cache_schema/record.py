@@ -7,7 +7,7 @@ import xxhash
 
 from sbg.cache_schema.header import Header, Task
 from sbg.cache_schema.matching import label_pairs, match_detections, match_given
-from sbg.cache_schema.part import COLUMNS, RAGGED_LEVELS, Array, ImageRecord
+from sbg.cache_schema.part import COLUMNS, RAGGED_LEVELS, Array, Part
 from sbg.core.conventions import option
 from sbg.core.errors import CacheError
 
@@ -44,8 +44,8 @@ def make_record(
     file_name: str = "",
     copy: bool = True,
     **optional: Any,
-) -> ImageRecord:
-    """Check and copy one image's lists, arrays or tensors. `Part` gives their shapes.
+) -> Part:
+    """Check one image's lists, arrays or tensors, and return them as a `Part`, which gives their shapes.
 
     Args:
         size: the width and the height of the image.
@@ -102,7 +102,9 @@ def make_record(
             matches[match_given(arrays["object_sources"])] = True
         rng = np.random.default_rng(image_seed(str(image_id)))
         arrays["pair_labels"] = label_pairs(arrays["pairs"], matches, arrays["gt_relations"], rng)
-    return ImageRecord(image_id=str(image_id), file_name=file_name, **arrays)
+    for level, name in RAGGED_LEVELS.items():
+        arrays[f"{level}_offsets"] = np.array([0, len(arrays[name])], np.int64)
+    return Part(image_ids=(str(image_id),), file_names=(file_name,), **arrays)
 
 
 def convert_array(name: str, values: Any, header: Header, copy: bool = True) -> Array:

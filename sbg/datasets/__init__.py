@@ -4,10 +4,9 @@ from sbg.datasets import synthetic
 from sbg.datasets.dictionary import read_dictionary
 from sbg.datasets.images import check_images, read_image
 from sbg.datasets.load import load_dataset
-from sbg.datasets.scene import BACKGROUND, SPLITS, Dataset, Scene, fingerprint, image_digests
+from sbg.datasets.scene import SPLITS, Dataset, Scene, fingerprint, image_digests
 
 __all__ = [
-    "BACKGROUND",
     "SPLITS",
     "Dataset",
     "Scene",

@@ -3,20 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+from sbg.cache_schema.header import Vocabulary
 from sbg.core.errors import UserError
 from sbg.datasets.formats import coco, gqa200, open_images, vg_h5
 from sbg.datasets.records import read_json
 
 
-def read_dictionary(path: Path | str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def read_dictionary(path: Path | str) -> Vocabulary:
     """Read the class and predicate names, background first, from a dictionary or a COCO-style file."""
     path = Path(path)
     keys = read_json(path, dict[str, Any])
     if "ind_to_classes" in keys:
-        return gqa200.read_names(path)
+        return Vocabulary(*gqa200.read_names(path))
     if "obj" in keys and "rel" in keys:
         (class_names, _), (predicate_names, _) = open_images.read_names(path)
-        return class_names, predicate_names
+        return Vocabulary(class_names, predicate_names)
     if "label_to_idx" in keys:
         classes, predicates = vg_h5.read_vocabularies(path)
     elif "rel_categories" in keys and "categories" in keys:
@@ -27,7 +28,7 @@ def read_dictionary(path: Path | str) -> tuple[tuple[str, ...], tuple[str, ...]]
             "give a file such as VG-SGG-dicts.json (with `label_to_idx` and `predicate_to_idx`), "
             "GQA_200_ID_Info.json, categories_dict.json or a COCO-style file"
         )
-    return classes.names, predicates.names
+    return Vocabulary(classes.names, predicates.names)
 
 
 def read_ids(path: Path) -> list[dict[int, str]]:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from sbg.cache_schema.images import AnnotatedImage, ImageDigests, digests_of
 from sbg.settings import Exif, Size
 
-BACKGROUND = "__background__"
 SPLITS = ("train", "val", "test")
 
 

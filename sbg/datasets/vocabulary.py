@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core import limits
 from sbg.core.conventions import is_background, strip_background
 from sbg.core.errors import UserError
-from sbg.datasets.scene import BACKGROUND
 
 Kind = Literal["classes", "predicates"]
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class NamesById:
     """The classes or the predicates of a file.
 
     Attributes:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbg.cache_schema import CacheError, Coverage, Header, ImageRecord, Projection, make_record
+from sbg.cache_schema import CacheError, Coverage, Header, Part, Projection, make_record
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.record import convert_array, image_seed
@@ -47,11 +47,11 @@ class Recorder:
                 torch.from_numpy(array).to(model.device) for array in (projection.mean, projection.matrix)
             ]
 
-    def records(self, scenes: Sequence[Scene], coverage: Coverage) -> Iterator[tuple[int, ImageRecord]]:
+    def records(self, scenes: Sequence[Scene], coverage: Coverage) -> Iterator[tuple[int, Part]]:
         """Yield each scene's index in `scenes` and its record, in the order of the batches."""
         is_mixed = self._header.precision == "mixed"
 
-        def record(images: dict[int, PreprocessedImage], is_mixed: bool) -> list[tuple[int, ImageRecord]]:
+        def record(images: dict[int, PreprocessedImage], is_mixed: bool) -> list[tuple[int, Part]]:
             return [
                 (row, self._record(scenes[row], image, maps, objects, coverage, is_mixed))
                 for row, image, maps, objects in self._find(scenes, images, is_mixed)
@@ -148,7 +148,7 @@ class Recorder:
         objects: Objects,
         coverage: Coverage,
         is_mixed: bool,
-    ) -> ImageRecord:
+    ) -> Part:
         model, source = self._model, self._header.feature_source
         pairs, chosen = choose_pairs(model, scene, objects, coverage)
         arrays: dict[str, Any] = dict(chosen)

@@ -7,12 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from sbg.cache_schema import Cache, Header, ImageRecord, make_record
-from sbg.cache_schema.header import DATASET_KEY
+from sbg.cache_schema import Cache, Header, Part, make_record
+from sbg.cache_schema.header import DATASET_KEY, Vocabulary
 from sbg.cache_schema.images import GROUND_TRUTH_ARRAYS, AnnotatedImage, unpack_images
 from sbg.cache_schema.part import Array
 from sbg.datasets import Dataset, load_dataset
-from sbg.importing.numbering import Vocabulary
 from sbg.settings import DataSettings, load_settings
 
 _PREFIX = "data_set_"
@@ -113,11 +112,8 @@ class ImportedAnnotations:
         }
         return {_PREFIX + name: array for name, array in arrays.items()}
 
-    def with_model_names(self, names: Vocabulary | None) -> Self:
-        return replace(self, model_names=names)
 
-
-def record_without_logits(header: Header, image: AnnotatedImage) -> ImageRecord:
+def record_without_logits(header: Header, image: AnnotatedImage) -> Part:
     """Return a record of the image's annotated pairs, as `sbg extract --pairs annotated` would keep them.
 
     Boxes without area are left out of the objects and the pairs.

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from sbg.cache_schema.header import Header
-from sbg.cache_schema.part import Array, CacheArrays
+from sbg.cache_schema.part import Array, Part
 from sbg.core.boxes import MATCH_IOU, inclusive_iou
 from sbg.core.conventions import FEWEST_TO_JUDGE, is_clearly_more, is_common
 
@@ -24,7 +24,7 @@ class LabelCheck:
     def __init__(self) -> None:
         self._differences: Counter[int] = Counter()
 
-    def add(self, image: CacheArrays) -> None:
+    def add(self, image: Part) -> None:
         objects, boxes = np.nonzero(
             inclusive_iou(image.object_boxes[:, None], image.gt_boxes[None]) > MATCH_IOU
         )
@@ -50,7 +50,7 @@ class CoverageCheck:
         self._pairs = self._unannotated = self._candidates = self._annotated = self._annotated_missing = 0
         self._missing_by_chance = 0.0
 
-    def add(self, image: CacheArrays) -> None:
+    def add(self, image: Part) -> None:
         objects = len(image.object_boxes)
         is_distinct = image.pairs[:, 0] != image.pairs[:, 1]
         pairs, candidates = int(is_distinct.sum()), objects * (objects - 1)
@@ -102,7 +102,7 @@ class LowScoreCheck:
         self._label_counts = np.zeros(len(header.predicates), np.int64)
         self._centres = np.zeros((2, 2))
 
-    def add_objects(self, image: CacheArrays) -> None:
+    def add_objects(self, image: Part) -> None:
         """Count the related ground-truth boxes, and those that an object of the same class matches."""
         related = np.unique(image.gt_relations[:, :2])
         boxes, labels = image.gt_boxes[related], image.gt_labels[related]

@@ -1,10 +1,10 @@
 """Committing an import to a cache. Every check that can refuse the import runs before any commit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbg.cache_schema import Cache, Coverage, Lineage, Manifest, Part, SplitWriter, TrainingStatistics
+from sbg.cache_schema import Cache, Lineage, Manifest, Part, SplitWriter, TrainingStatistics
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.split_writer import PART_IMAGES
@@ -12,27 +12,7 @@ from sbg.core.console import progress
 from sbg.core.digests import digest, digest_tensors
 from sbg.core.errors import CacheError
 from sbg.importing.annotations import ImportedAnnotations, record_without_logits
-from sbg.importing.plan import NewSplit, Plan, plan_import
-
-
-@dataclass(frozen=True)
-class StagedSplit:
-    """A split whose parts are stored but not yet visible to readers.
-
-    Attributes:
-        source: a digest of the outputs, or an empty string if it is not known.
-        parts: the number of images in each part, by the name of the part.
-        cache_tables: the projection of the features, for a cache that has no outputs yet.
-        seen_triplets: the training triplets that the user gave, if any.
-    """
-
-    split: NewSplit
-    source: str
-    parts: dict[str, int]
-    coverage: Coverage
-    lineage: Lineage
-    cache_tables: Mapping[str, Array]
-    seen_triplets: Array | None
+from sbg.importing.plan import Plan, StagedSplit, plan_import
 
 
 def commit(
@@ -40,12 +20,9 @@ def commit(
 ) -> dict[str, Manifest]:
     """Commit the `staged` splits and the `given` annotations. Return the manifest of each written split."""
     cache = Cache.find(location)
-    plan = plan_import(cache, [staged_split.split for staged_split in staged], given)
+    plan = plan_import(cache, staged, given)
     cache = cache or Cache.open_or_create(location, plan.header, {})
-    parts = {
-        staged_split.split.name: _without_dropped(cache, staged_split, plan.dropped[staged_split.split.name])
-        for staged_split in staged
-    }
+    parts = {split.name: _without_dropped(cache, split, plan.dropped[split.name]) for split in staged}
     train = (
         _stage_train(cache, plan, plan.annotations, is_given=given is not None) if plan.annotations else None
     )
@@ -56,11 +33,7 @@ def commit(
         cache.withdraw_split("train")
     cache.replace_header(plan.header, staged[0].cache_tables if staged else {})
     manifests = {"train": train.writer.finish(train.parts, "annotated", train.tables)} if train else {}
-    for staged_split in staged:
-        manifests[staged_split.split.name] = _finish(
-            cache, staged_split, parts[staged_split.split.name], plan
-        )
-    return manifests
+    return manifests | {split.name: _finish(cache, split, parts[split.name], plan) for split in staged}
 
 
 @dataclass(frozen=True)
@@ -99,22 +72,22 @@ def _stage_train(
 
 def _without_dropped(cache: Cache, staged: StagedSplit, dropped: set[int]) -> list[str]:
     """Rewrite the parts that hold a `dropped` image without that image, and return the names of all parts."""
-    writer = SplitWriter(cache, staged.split.name, staged.source)
+    writer = SplitWriter(cache, staged.name, staged.source)
     parts, start = [], 0
     for position, (name, count) in enumerate(staged.parts.items()):
         kept = [row for row in range(count) if start + row not in dropped]
         if len(kept) == count:
             parts.append(name)
         elif kept:
-            parts.append(writer.write(position, cache.read_part(staged.split.name, name).select(kept)))
+            parts.append(writer.write(position, cache.read_part(staged.name, name).select(kept)))
         start += count
     return parts
 
 
 def _finish(cache: Cache, staged: StagedSplit, parts: list[str], plan: Plan) -> Manifest:
-    name, tables = staged.split.name, {}
+    name, tables = staged.name, {}
     if name == "train":
-        kept = [image for row, image in enumerate(staged.split.images) if row not in plan.dropped[name]]
+        kept = [image for row, image in enumerate(staged.images) if row not in plan.dropped[name]]
         tables = _statistics(plan.header.num_predicates, kept)
     if staged.seen_triplets is not None:
         tables["seen_triplets"] = staged.seen_triplets

@@ -16,7 +16,6 @@ from sbg.datasets import Dataset, read_dictionary
 from sbg.importing.annotations import ImportedAnnotations, read_annotations
 from sbg.importing.commit import commit
 from sbg.importing.npz import read_npz
-from sbg.importing.numbering import Vocabulary
 from sbg.importing.outputs import Outputs
 from sbg.importing.plan import NOT_PUBLISHED, plan_import
 from sbg.importing.results_files import is_torch_file, read_results
@@ -155,7 +154,7 @@ def import_annotations(
             to be swapped.
         UserError: if the data set or the dictionary cannot be read.
     """
-    names = Vocabulary(*read_dictionary(dictionary)) if dictionary else None
+    names = read_dictionary(dictionary) if dictionary else None
     given = ImportedAnnotations.from_dataset(_as_dataset(data), names, drop_shared, allow_overlap)
     manifests = commit(cache, [], given)
     _show_notes(manifests)

@@ -8,12 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from sbg.cache_schema.header import BACKGROUND
+from sbg.cache_schema.header import BACKGROUND, Names, Vocabulary
 from sbg.core.errors import CacheError
 from sbg.core.limits import MAX_CLASSES
 from sbg.datasets import Dataset
 from sbg.datasets.dictionary import read_ids
-from sbg.importing.numbering import Names, Vocabulary
 
 
 def in_model_order(

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from sbg.cache_schema.header import BACKGROUND
+from sbg.cache_schema.header import BACKGROUND, Names, Vocabulary
 from sbg.cache_schema.part import Array
 from sbg.core.conventions import strip_background
 from sbg.core.errors import CacheError
 from sbg.datasets import read_dictionary
 from sbg.importing.id_gaps import in_model_order
-from sbg.importing.numbering import Names, Vocabulary, numbered
+from sbg.importing.numbering import merged_names, numbered
 from sbg.importing.outputs import Outputs, check_vocabulary_size
 from sbg.importing.validation import require_declared_background
 
@@ -56,9 +56,9 @@ def read_npz(path: Path, dictionary: Path | None, options: dict[str, Any]) -> Ou
     names = Vocabulary(classes, predicates)
     if dictionary:
         firsts = options.get("first_class"), options.get("first_predicate")
-        by_rank, labels = Vocabulary(*read_dictionary(dictionary)), range(1, len(classes))
+        by_rank, labels = read_dictionary(dictionary), range(1, len(classes))
         given = in_model_order(dictionary, by_rank, labels, len(predicates) - 1, firsts)
-        names = given.merged(names, (str(dictionary), "the .npz file"))
+        names = merged_names(given, names, (str(dictionary), "the .npz file"))
     has_background = arrays["rel_logits"].shape[-1] != len(predicates) - 1
     if has_background:
         require_declared_background(background, options.get("background"))

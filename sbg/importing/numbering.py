@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sbg.cache_schema import CacheError
-from sbg.cache_schema.header import BACKGROUND
+from sbg.cache_schema.header import BACKGROUND, Names, Vocabulary
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
 from sbg.overlap.rule import Images, annotations_agree, coinciding, find_same_images
 
-Names = tuple[str, ...]
 Votes = Counter[tuple[int, int]]
 """How often each (model's number, annotations' number) was seen on the same box or relation."""
 Matches = list[tuple[int, int]]
@@ -29,23 +28,15 @@ _FIX = "use --dictionary FILE to give the class and predicate names that the mod
 _DATA_FIX = "use --annotations to give the data set that the model was trained on"
 
 
-class Vocabulary(NamedTuple):
-    """The names of the classes and of the predicates. Both lists have the background first."""
-
-    classes: Names
-    predicates: Names
-
-    def merged(self, other: "Vocabulary", origins: tuple[str, str]) -> "Vocabulary":
-        """Combine the names of two vocabularies, which must agree. `origins` names both in error messages."""
-        if len(self.predicates) != len(other.predicates):
-            raise CacheError(
-                f"the number of predicates is {len(self.predicates) - 1} in {origins[0]} "
-                f"and {len(other.predicates) - 1} in {origins[1]}, so they belong to different data sets; "
-                f"{_FIX}, or choose another --cache"
-            )
-        return Vocabulary(
-            *(_merged(*arguments, origins) for arguments in zip(_KINDS, self, other, strict=True))
+def merged_names(first: Vocabulary, second: Vocabulary, origins: tuple[str, str]) -> Vocabulary:
+    """Combine the names of two vocabularies, which must agree. `origins` names both in error messages."""
+    if len(first.predicates) != len(second.predicates):
+        raise CacheError(
+            f"the number of predicates is {len(first.predicates) - 1} in {origins[0]} "
+            f"and {len(second.predicates) - 1} in {origins[1]}, so they belong to different data sets; "
+            f"{_FIX}, or choose another --cache"
         )
+    return Vocabulary(*(_merged(*each, origins) for each in zip(_KINDS, first, second, strict=True)))
 
 
 def numbered(count: int, known: Mapping[int, str] = {}) -> Names:

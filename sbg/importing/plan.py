@@ -5,17 +5,17 @@ matter.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from sbg.cache_schema import Cache, Header
-from sbg.cache_schema.header import FITTED_SPLITS, FORMAT_VERSION
+from sbg.cache_schema import Cache, Coverage, Header, Lineage
+from sbg.cache_schema.header import FITTED_SPLITS, FORMAT_VERSION, Vocabulary
 from sbg.cache_schema.images import AnnotatedImage
+from sbg.cache_schema.part import Array
 from sbg.core.conventions import flag
 from sbg.core.errors import CacheError
 from sbg.importing.annotations import ImportedAnnotations
-from sbg.importing.headers import UNNAMED_MODEL, joined_header, names_of, stated_header
-from sbg.importing.numbering import Matches, find_matches, in_model_numbers
+from sbg.importing.numbering import Matches, find_matches, in_model_numbers, merged_names
 from sbg.overlap import find_shared
 from sbg.overlap.splits import describe_overlap, must_be_apart, shared_rows
 
@@ -28,22 +28,33 @@ NOT_PUBLISHED = (
 _NEARLY_ALL = 0.9
 
 Images = Sequence[AnnotatedImage]
+UNNAMED_MODEL = "model"
 
 
 @dataclass(frozen=True)
-class NewSplit:
-    """A split of a model's outputs that is about to be committed.
+class StagedSplit:
+    """A split of a model's outputs that is not yet visible to readers. A plan needs none of its parts.
 
     Attributes:
         header: what the outputs and the user state. A class or predicate without a stated name has its number
             as a name.
+        source: a digest of the outputs, or an empty string if it is not known.
+        parts: the number of images in each stored part, by the name of the part.
+        cache_tables: the projection of the features, for a cache that has no outputs yet.
+        seen_triplets: the training triplets that the user gave, if any.
     """
 
     name: str
     header: Header
     images: Images
-    drop_shared: bool = False
-    allow_overlap: bool = False
+    drop_shared: bool
+    allow_overlap: bool
+    source: str
+    parts: dict[str, int]
+    cache_tables: Mapping[str, Array]
+    seen_triplets: Array | None
+    coverage: Coverage = "all"
+    lineage: Lineage = field(default_factory=Lineage)
 
 
 @dataclass
@@ -67,7 +78,7 @@ class Plan:
     train: list[AnnotatedImage] = field(default_factory=list)
 
 
-def plan_import(cache: Cache | None, new: Sequence[NewSplit], given: ImportedAnnotations | None) -> Plan:
+def plan_import(cache: Cache | None, new: Sequence[StagedSplit], given: ImportedAnnotations | None) -> Plan:
     """Plan how to add the `new` splits, and the `given` annotations if there are any, to `cache`."""
     finished = cache.splits() if cache else []
     has_model_train = "train" in finished and not (cache and cache.has_annotations_as_train())
@@ -99,18 +110,20 @@ def plan_import(cache: Cache | None, new: Sequence[NewSplit], given: ImportedAnn
         _separate(plan, split, imported, allowing)
         imported[split.name] = split.images
     if annotations:
-        stated = names_of(header) if header else None
+        stated = header.vocabulary if header else None
         if annotations.model_names:
             origins = "the imported results", "the dictionary"
-            stated = stated.merged(annotations.model_names, origins) if stated else annotations.model_names
-        plan.annotations = annotations.with_model_names(stated)
+            stated = (
+                merged_names(stated, annotations.model_names, origins) if stated else annotations.model_names
+            )
+        plan.annotations = replace(annotations, model_names=stated)
         _derive_train(
             plan, plan.annotations, imported, allowing, {split.name for split in new if split.drop_shared}
         )
     return plan
 
 
-def _separate(plan: Plan, split: NewSplit, imported: dict[str, Images], allowing: set[str]) -> None:
+def _separate(plan: Plan, split: StagedSplit, imported: dict[str, Images], allowing: set[str]) -> None:
     """Refuse or drop the images of `split` that are also in an `imported` split."""
     others = {
         name: _without(images, plan.dropped[name])
@@ -228,3 +241,42 @@ def _require_unswapped(splits: list[str], imported: dict[str, Images], matches: 
 
 def _without(images: Images, rows: set[int]) -> list[AnnotatedImage]:
     return [image for row, image in enumerate(images) if row not in rows]
+
+
+def stated_header(cache: Cache) -> Header | None:
+    """Return the header as the model's outputs in `cache` have stated it.
+
+    Return None if the cache holds only annotations, because annotations say nothing about the model, or if it
+    holds only what a killed import has left. The names that sbg took from the annotations are left out, since
+    a later import may correct them.
+    """
+    if cache.is_unfinished_import():
+        return None
+    if not cache.has_annotations_as_train():
+        return cache.header
+    lineage = cache.manifest("train").lineage
+    settings = lineage.settings if lineage else {}
+    if cache.splits() != ["train"]:
+        names = settings.get("model_names") or cache.header.vocabulary
+        return cache.header.model_copy(update=Vocabulary(*map(tuple, names))._asdict())
+    if "model_names" not in settings:
+        raise CacheError(
+            f"{cache.location}: an earlier version of sbg stored only part of the imported annotations; "
+            "run `sbg import --annotations DATA` again, and then repeat this import"
+        )
+    return None
+
+
+def joined_header(existing: Header | None, new: Header, location: str) -> Header:
+    """Return `existing`, completed with the names that `new` adds. Refuse the outputs of another model."""
+    if existing is None:
+        return new
+    facts = {}
+    if not existing.fingerprints:
+        facts = merged_names(existing.vocabulary, new.vocabulary, (location, "these outputs"))._asdict()
+        if UNNAMED_MODEL in (existing.model, new.model):
+            facts["model"] = existing.model if new.model == UNNAMED_MODEL else new.model
+    joined = existing.model_copy(update=facts)
+    if difference := joined.difference(new.model_copy(update=facts)):
+        raise CacheError(f"{location} was made with {difference}; choose another --cache")
+    return joined

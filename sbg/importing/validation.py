@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from sbg.cache_schema.header import BACKGROUND, Coverage, Header, ScoreKind, Task
-from sbg.cache_schema.part import Array, ImageRecord, Part
+from sbg.cache_schema.part import Array, Part
 from sbg.cache_schema.record import as_numpy, make_record
 from sbg.core.boxes import BoxFormat, to_corners
 from sbg.core.conventions import BoxCheck, ScoreCheck, option, require_choice, strip_background
@@ -128,7 +128,7 @@ class OutputValidator:
         self.low_scores = LowScoreCheck(header)
         self._has_own_boxes = False
 
-    def record(self, header: Header, image_id: str | int, arrays: dict[str, Any]) -> ImageRecord:
+    def record(self, header: Header, image_id: str | int, arrays: dict[str, Any]) -> Part:
         if arrays.get("logits") is None:
             raise CacheError(f"image {image_id}: no logits were given; give one row of logits for each pair")
         try:

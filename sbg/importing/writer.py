@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sbg.cache_schema import Cache, Header, ImageRecord, Lineage, Manifest, Part, Projection, SplitWriter
+from sbg.cache_schema import Cache, Header, Lineage, Manifest, Part, Projection, SplitWriter
 from sbg.cache_schema.header import ScoreKind, Task
 from sbg.cache_schema.images import AnnotatedImage, unpack_images
 from sbg.cache_schema.part import COLUMNS, Array
@@ -19,9 +19,8 @@ from sbg.cache_schema.split_writer import PART_BYTES, PART_IMAGES, check_split_n
 from sbg.cache_schema.tables import COMPACT_FEATURE_WIDTH
 from sbg.core.conventions import flag
 from sbg.core.errors import CacheError
-from sbg.importing.commit import StagedSplit, commit
-from sbg.importing.headers import UNNAMED_MODEL, joined_header, stated_header
-from sbg.importing.plan import NewSplit
+from sbg.importing.commit import commit
+from sbg.importing.plan import UNNAMED_MODEL, StagedSplit, joined_header, stated_header
 from sbg.importing.validation import Conventions, OutputValidator
 
 # This many images are enough to show a wrong convention, so a long loop can be stopped before its end.
@@ -132,7 +131,7 @@ class CacheWriter:
         self._cache_tables: dict[str, Array] = {}
         self._writer: SplitWriter | None = None
         self._optional_arrays: dict[str, tuple[int, ...]] | None = None
-        self._records: list[ImageRecord] = []
+        self._records: list[Part] = []
         self._pending_bytes, self._part_bytes = 0, part_bytes or PART_BYTES
         self._parts: dict[str, int] = {}
         self._images: list[AnnotatedImage] = []
@@ -270,19 +269,21 @@ class CacheWriter:
             settings=asdict(self._conventions) | settings,
             inputs={"outputs": self._source} if self._source else {},
         )
+        return replace(self.describe(self._images), coverage=coverage, lineage=lineage)
+
+    def describe(self, images: Sequence[AnnotatedImage]) -> StagedSplit:
+        """Describe this split for `plan_import`, as if it held `images`. Call `add` at least once first."""
         return StagedSplit(
-            self.describe(self._images),
+            self._split,
+            self._header,
+            images,
+            self._drop_shared,
+            self._allow_overlap,
             self._source,
             self._parts,
-            coverage,
-            lineage,
             self._cache_tables,
             self._seen_triplets(),
         )
-
-    def describe(self, images: Sequence[AnnotatedImage]) -> NewSplit:
-        """Describe this split for `plan_import`, as if it held `images`. Call `add` at least once first."""
-        return NewSplit(self._split, self._header, images, self._drop_shared, self._allow_overlap)
 
     def discard(self) -> None:
         """Delete what this writer stored, so that a refused or failed split leaves nothing behind."""
@@ -326,7 +327,7 @@ class CacheWriter:
                 f"give features of width {width}, or choose another cache"
             )
 
-    def _keep(self, record: ImageRecord) -> None:
+    def _keep(self, record: Part) -> None:
         optional = {name: array.shape[1:] for name in COLUMNS if (array := getattr(record, name)) is not None}
         if self._writer is None:
             # Nothing is written before the first image has passed its checks.
@@ -346,7 +347,7 @@ class CacheWriter:
             else:
                 fault = "is given, but it was missing for the first image"
             raise CacheError(
-                f"image {record.image_id}: the array {name} {fault}; "
+                f"image {record.image_ids[0]}: the array {name} {fault}; "
                 "give every image the same optional arrays, with the same widths"
             )
         self._records.append(record)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sbg.core.scene_graph import SceneGraph
 from sbg.models.detectors.class_matching import SYNONYMS, ClassMatch, match_classes
-from sbg.models.detectors.hub import LabelledBoxes
+from sbg.models.detectors.found import Found
 from sbg.models.detectors.matched import MatchedDetector
 
 Label = int | str
@@ -84,7 +84,7 @@ class DetectedLabels:
                 indices.append(synonym)
         self._match = ClassMatch(tuple(indices), ())
 
-    def of(self, detections: LabelledBoxes) -> tuple[LabelledBoxes, list[Label]]:
+    def of(self, detections: Found) -> tuple[Found, list[Label]]:
         """Merge the duplicate boxes that get the same label, and return the boxes with their labels."""
         merged = detections.matched(self._match)
         return merged, [self._labels[index] for index in merged.labels.tolist()]

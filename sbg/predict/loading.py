@@ -232,7 +232,7 @@ def _load_checkpoint(settings: Settings, generator: Generator | None) -> SceneGr
         return load_model(settings, *read_names(settings.data))
     model = load_model(settings)
     if generator:
-        names = generator.header.classes, generator.header.predicates
+        names = generator.header.vocabulary
         if list(map(len, names)) == [len(model.classes), len(model.predicates)]:
             model.classes, model.predicates = names
     return model

@@ -60,7 +60,7 @@ class GivenImage:
 def require_same_model(correction: Correction, model: SceneGraphModel) -> None:
     """Raise a `UserError` unless `correction` was trained for `model` and its vocabulary."""
     header, fix = correction.header, "run `sbg train-bgan` on this model's cache"
-    if (tuple(model.classes), tuple(model.predicates)) != (header.classes, header.predicates):
+    if (tuple(model.classes), tuple(model.predicates)) != header.vocabulary:
         raise UserError(
             f"{correction.method} was trained for other classes or predicates than this model has; {fix}"
         )

@@ -17,6 +17,7 @@ from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
 import sbg
+from sbg.cache_schema.header import Names
 from sbg.cache_schema.images import ImageDigests, decode_digests, encode_digests
 from sbg.core.digests import digest
 from sbg.core.errors import UserError
@@ -24,8 +25,6 @@ from sbg.core.files import replacing
 from sbg.datasets import Dataset, Scene, image_digests, load_dataset
 from sbg.project.stamps import Stamps, stamp_of
 from sbg.settings import DataSettings, Exif
-
-Names = tuple[str, ...]
 
 # Some file systems keep times in steps of two seconds, so another edit within the same step would not show.
 # No summary is written for files that changed so recently.

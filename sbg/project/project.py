@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from sbg.cache_schema import Cache
+from sbg.cache_schema.header import Names
 from sbg.cache_schema.lineage import relative_path
 from sbg.core.errors import UserError
 from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata
 from sbg.datasets import read_dictionary
-from sbg.project.data import Names, ProjectData
+from sbg.project.data import ProjectData
 from sbg.settings import DEFAULT_CONFIG, Settings
 from sbg.train_bgan import Generator
 from sbg.train_bgan.saved import read_generators
@@ -110,7 +111,7 @@ class Project:
             elif settings.model.dictionary:
                 orders += read_dictionary(settings.model.dictionary)
             if self.cache and self.cache.header.fingerprints:
-                orders += [self.cache.header.classes, self.cache.header.predicates]
+                orders += self.cache.header.vocabulary
         return orders
 
 

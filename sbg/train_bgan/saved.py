@@ -103,7 +103,7 @@ def training_command(generator: Generator, recipe: Recipe) -> list[str]:
 def _change_in_cache(cache: Cache, generator: Generator) -> str | None:
     """Describe what has changed in `cache` since `generator` was trained. Return None if nothing has."""
     current, recorded = cache.header, generator.header
-    if (current.classes, current.predicates) != (recorded.classes, recorded.predicates):
+    if current.vocabulary != recorded.vocabulary:
         return "it was trained on a cache with another vocabulary of classes or predicates"
     is_same_model = current.fingerprints.get("model") == recorded.fingerprints.get("model")
     if is_same_model and current.fingerprints.get("data") != recorded.fingerprints.get("data"):

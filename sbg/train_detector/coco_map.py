@@ -4,33 +4,14 @@ import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from torch import Tensor
 
 from sbg.datasets import Scene
-from sbg.models.detectors.base import Detections, PreprocessedImage
-
-
-@dataclass(frozen=True)
-class Found:
-    """The detections of one image: (N, 4) boxes in its original pixels, (N,) labels from 1, and scores."""
-
-    boxes: Tensor
-    labels: Tensor
-    scores: Tensor
-
-    @classmethod
-    def from_detections(cls, detections: Detections, image: PreprocessedImage) -> Self:
-        """Give each detection its best class, and the box that was regressed for that class."""
-        scores, labels = detections.logits.cpu().softmax(dim=1)[:, 1:].max(dim=1)
-        boxes = detections.boxes_per_class.cpu()[torch.arange(len(labels)), labels + 1]
-        scale = torch.tensor(image.original_size * 2) / torch.tensor(image.size * 2)
-        return cls(boxes * scale, labels + 1, scores)
+from sbg.models.detectors.found import Found
 
 
 @dataclass(frozen=True)

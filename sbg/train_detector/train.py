@@ -18,6 +18,7 @@ from sbg.models.boxes import box_iou
 from sbg.models.detectors.backbone import SIDES
 from sbg.models.detectors.base import Detector
 from sbg.models.detectors.build import SUFFIX, save_detector
+from sbg.models.detectors.found import Found
 from sbg.models.detectors.trunks import is_transformer
 from sbg.project.decisions import require_replaceable_detector
 from sbg.project.lineages import detector_lineage
@@ -25,7 +26,7 @@ from sbg.project.project import Project
 from sbg.project.records import default_detector_path
 from sbg.settings import PRETRAINED_TRANSFORMER, Settings
 from sbg.train_detector.batches import Batches
-from sbg.train_detector.coco_map import AveragePrecision, Found, average_precision
+from sbg.train_detector.coco_map import AveragePrecision, average_precision
 from sbg.train_detector.loop import Learner, fit
 from sbg.train_detector.recipe import choose_training, images_at_once
 from sbg.train_detector.with_transformer import dense_learner

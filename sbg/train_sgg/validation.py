@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from sbg.cache_schema import Header, Part, make_record
-from sbg.cache_schema.part import ImageRecord
 from sbg.core.loops import long_loop
 from sbg.corrections import Uncorrected
 from sbg.datasets import Scene
@@ -41,7 +40,7 @@ def validate(examples: Examples, scenes: Sequence[Scene], method: Method) -> tup
     return sum(losses) / max(len(losses), 1), scores["R", 100]
 
 
-def _record(model: SceneGraphModel, header: Header, view: View) -> ImageRecord:
+def _record(model: SceneGraphModel, header: Header, view: View) -> Part:
     scene = view.scene
     boxes = torch.tensor(scene.boxes[scene.visible_rows], device=model.device)
     labels = torch.tensor(view.labels, device=model.device)

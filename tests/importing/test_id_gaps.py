@@ -5,7 +5,6 @@ import pytest
 from sbg.core.errors import CacheError
 from sbg.datasets import read_dictionary
 from sbg.importing.id_gaps import in_model_order
-from sbg.importing.numbering import Vocabulary
 from tests.datasets.writers import write_json
 
 
@@ -16,7 +15,7 @@ def names(tmp_path):
         "rel_categories": [{"id": 1, "name": "on"}, {"id": 3, "name": "near"}],
     }
     path = write_json(tmp_path / "names.json", contents)
-    by_rank = Vocabulary(*read_dictionary(path))
+    by_rank = read_dictionary(path)
     return lambda labels, predicates: in_model_order(path, by_rank, labels, predicates, (1, 1))
 
 

@@ -8,16 +8,17 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator
 
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core.boxes import BoxFormat
 from sbg.core.conventions import is_background, option
 from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, BoxMode, FileName, Id, Name, Side
-from sbg.datasets.scene import BACKGROUND, Scene
+from sbg.datasets.scene import Scene
 from sbg.datasets.source import Source
 from sbg.datasets.split_names import splits_in
-from sbg.datasets.vocabulary import Vocabulary, with_background
+from sbg.datasets.vocabulary import NamesById, with_background
 
 T = TypeVar("T")
 
@@ -131,7 +132,7 @@ def read(source: Source) -> Annotations:
 
 def vocabularies(
     path: Path, file: Categories | _File, first_predicate: int | None = None
-) -> tuple[Vocabulary, Vocabulary]:
+) -> tuple[NamesById, NamesById]:
     """Return the classes and the predicates of a COCO-style file.
 
     Predicates that are listed as plain strings count from `first_predicate`, or from 1 if that is None. A
@@ -148,11 +149,11 @@ def vocabularies(
         elif needs_every_name:
             in_use.add(str(first))
     predicates = ((entry.id or str(key), entry.name) for key, entry in enumerate(entries, first))
-    return classes_of(path, file.categories), Vocabulary.from_ids(path, "predicates", predicates, in_use)
+    return classes_of(path, file.categories), NamesById.from_ids(path, "predicates", predicates, in_use)
 
 
-def classes_of(path: Path, categories: list[_Category]) -> Vocabulary:
-    return Vocabulary.from_ids(path, "classes", ((entry.id, entry.name) for entry in categories))
+def classes_of(path: Path, categories: list[_Category]) -> NamesById:
+    return NamesById.from_ids(path, "classes", ((entry.id, entry.name) for entry in categories))
 
 
 def _files_in(source: Source) -> dict[str, Path]:
@@ -161,7 +162,7 @@ def _files_in(source: Source) -> dict[str, Path]:
     return source.by_split(contents, *_SPLIT_FILES, words=_SPLIT_NAMES)
 
 
-def join(positions: dict[str, int], vocabulary: Vocabulary) -> dict[str, int]:
+def join(positions: dict[str, int], vocabulary: NamesById) -> dict[str, int]:
     """Add a file's new names to `positions`, and return the position of each of the file's ids."""
     joined = [positions.setdefault(name, len(positions)) for name in vocabulary.names]
     return {key: joined[index] for key, index in vocabulary.indices.items()}

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core.conventions import strip_background
 from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.records import Box, FileName, Index, Name, Side, read_json
-from sbg.datasets.scene import BACKGROUND, Scene
+from sbg.datasets.scene import Scene
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import Kind, with_background
 

@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.public_names import GQA_CLASSES, GQA_PREDICATES
 from sbg.datasets.records import Coordinate, Id, Name, Side
-from sbg.datasets.scene import BACKGROUND, Scene
+from sbg.datasets.scene import Scene
 from sbg.datasets.source import Source
 
 _CLASS_INDICES = {name: index for index, name in enumerate(GQA_CLASSES, start=1)}

@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations, SceneBuilder
 from sbg.datasets.contents import Contents
 from sbg.datasets.formats import coco
 from sbg.datasets.records import Id, Index, Name
-from sbg.datasets.scene import BACKGROUND, SPLITS
+from sbg.datasets.scene import SPLITS
 from sbg.datasets.sizes import corrected_sizes
 from sbg.datasets.source import Source
 from sbg.datasets.vocabulary import listed_predicates, with_background

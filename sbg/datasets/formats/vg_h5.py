@@ -19,7 +19,7 @@ from sbg.datasets.records import Id, Name, read_json
 from sbg.datasets.scene import SPLITS, Scene
 from sbg.datasets.sizes import corrected_sizes
 from sbg.datasets.source import Source
-from sbg.datasets.vocabulary import Vocabulary
+from sbg.datasets.vocabulary import NamesById
 
 _VG1800_PREDICATES = 1_807
 
@@ -62,7 +62,7 @@ def is_vg1800(path: Path) -> bool:
     return False
 
 
-def read_vocabularies(path: Path, in_use: Collection[str] | None = None) -> tuple[Vocabulary, Vocabulary]:
+def read_vocabularies(path: Path, in_use: Collection[str] | None = None) -> tuple[NamesById, NamesById]:
     """Read the classes and the predicates of a dictionary such as VG-SGG-dicts.json.
 
     Args:
@@ -73,7 +73,7 @@ def read_vocabularies(path: Path, in_use: Collection[str] | None = None) -> tupl
     classes, predicates = (
         [(key, name) for name, key in ids.items()] for ids in (names.label_to_idx, names.predicate_to_idx)
     )
-    return Vocabulary.from_ids(path, "classes", classes), Vocabulary.from_ids(
+    return NamesById.from_ids(path, "classes", classes), NamesById.from_ids(
         path, "predicates", predicates, in_use
     )
 
@@ -252,7 +252,7 @@ def _truncated(boxes: NDArray) -> NDArray[np.float64]:
 
 
 def _indices(
-    path: Path, name: str, ids: NDArray, vocabulary: Vocabulary, dictionary: Path
+    path: Path, name: str, ids: NDArray, vocabulary: NamesById, dictionary: Path
 ) -> NDArray[np.int64]:
     distinct, inverse = np.unique(ids, return_inverse=True)
     indices = np.array([vocabulary.indices.get(str(key), 0) for key in distinct], np.int64)[inverse]

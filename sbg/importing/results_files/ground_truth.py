@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from sbg.cache_schema.header import Vocabulary
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.core.errors import CacheError
 from sbg.datasets import Dataset, Scene
 from sbg.datasets.dictionary import read_ids
 from sbg.datasets.splits import index_by_path
-from sbg.importing.numbering import Vocabulary, renumbered, renumbering
+from sbg.importing.numbering import renumbered, renumbering
 from sbg.importing.results_files.layouts import Prediction
 from sbg.importing.results_files.objects import count_found
 

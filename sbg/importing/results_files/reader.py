@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sbg.cache_schema.header import Task
+from sbg.cache_schema.header import Task, Vocabulary
 from sbg.cache_schema.images import AnnotatedImage
 from sbg.core.errors import CacheError
 from sbg.datasets import Dataset, read_dictionary
 from sbg.importing.id_gaps import in_model_order
-from sbg.importing.numbering import Vocabulary, numbered
+from sbg.importing.numbering import merged_names, numbered
 from sbg.importing.outputs import Outputs, check_vocabulary_size
 from sbg.importing.results_files.ground_truth import ground_truth_from, names_as_sgg_benchmark_reads
 from sbg.importing.results_files.layouts import Prediction, ResultsFile, read_results_file
@@ -86,7 +86,7 @@ def _given_names(results: ResultsFile, dictionary: Path | None) -> tuple[Vocabul
     """Return the names of `dictionary` in the model's order, and any that the model took for background."""
     if dictionary is None:
         return None, {}
-    names = Vocabulary(*read_dictionary(dictionary))
+    names = read_dictionary(dictionary)
     if results.ground_truth and not results.is_sgg_benchmark:
         return names, {}
     kinds = [kind for kind in ("class", "predicate") if getattr(results.conventions, f"first_{kind}") == 1]
@@ -154,7 +154,7 @@ def _vocabulary(
     from_file = Vocabulary(numbered(classes, class_names), numbered(predicates))
     if given is None:
         return from_file
-    names = given.merged(from_file, (dictionary, f"the results file or its {VISUAL_INFO}"))
+    names = merged_names(given, from_file, (dictionary, f"the results file or its {VISUAL_INFO}"))
     if classes >= len(given.classes):
         raise CacheError(
             f"the file uses class number {classes}, "

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from sbg.cache_schema.header import BACKGROUND
 from sbg.core.errors import UserError
-from sbg.datasets import BACKGROUND, read_dictionary
+from sbg.datasets import read_dictionary
 from sbg.models.checkpoint.config import IMPORT_INSTEAD, RELATION_HEAD, Config, read_config
 from sbg.models.checkpoint.detector import read_architecture, take_detector
 from sbg.models.checkpoint.fork_model import ForkModel

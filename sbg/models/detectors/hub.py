@@ -1,7 +1,6 @@
 """Pretrained object detectors of the transformers library, from the Hugging Face hub or a folder."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,60 +11,16 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from sbg.core.errors import UserError, refuse_detector_file
-from sbg.models.boxes import box_iou, clip_boxes
+from sbg.models.boxes import clip_boxes
 from sbg.models.detectors.base import rows_by_shape
-from sbg.models.detectors.class_matching import ClassMatch
+from sbg.models.detectors.found import Found
 from sbg.models.downloads import load_or_download
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
-# Above these IoUs, two boxes count as one object. Different objects can overlap a lot, as a rider and a
-# bicycle do. So boxes with different labels, such as "car" and "truck" on one van, must be nearly equal.
-SAME_LABEL_IOU, ANY_LABEL_IOU = 0.6, 0.85
-MAX_DETECTIONS = 100
 # These families use a softmax, which gives a wrong box a higher score than the sigmoids of later families do.
 _SOFTMAX_FAMILIES, _CONFIDENT_SOFTMAX_SCORE = ("detr", "table-transformer", "yolos"), 0.8
 # A narrower image is squeezed to this aspect ratio, or a processor would shrink its short side to nothing.
 _MAX_ASPECT_RATIO = 8
-
-
-@dataclass(frozen=True)
-class LabelledBoxes:
-    """One image's detections on the CPU, best first.
-
-    Attributes:
-        boxes: (N, 4) x1, y1, x2, y2 in the image's pixels. Each box lies inside the image and has an area.
-        scores: (N,) confidences from 0 to 1.
-        labels: (N,) indices into the detector's `labels`. After `matched`, they are a model's classes from 1.
-    """
-
-    boxes: Tensor
-    scores: Tensor
-    labels: Tensor
-
-    def __len__(self) -> int:
-        return len(self.boxes)
-
-    def __getitem__(self, rows: Tensor | slice) -> "LabelledBoxes":
-        return LabelledBoxes(self.boxes[rows], self.scores[rows], self.labels[rows])
-
-    def merged(self) -> "LabelledBoxes":
-        """Drop each detection that duplicates a better one, and return the best `MAX_DETECTIONS`."""
-        remaining = torch.arange(len(self))
-        kept: list[int] = []
-        while len(remaining) and len(kept) < MAX_DETECTIONS:
-            best, others = int(remaining[0]), remaining[1:]
-            limits = torch.where(self.labels[others] == self.labels[best], SAME_LABEL_IOU, ANY_LABEL_IOU)
-            remaining = others[box_iou(self.boxes[best, None], self.boxes[others])[0] <= limits]
-            kept.append(best)
-        return self[torch.tensor(kept, dtype=torch.long)]
-
-    def matched(self, match: ClassMatch) -> "LabelledBoxes":
-        """Replace each label by its class, and drop the detections whose label matches no class.
-
-        Duplicates are merged again, because several labels may share a class.
-        """
-        classes = torch.tensor(match.classes)[self.labels]
-        return LabelledBoxes(self.boxes, self.scores, classes)[classes > 0].merged()
 
 
 class HubDetector(nn.Module):
@@ -97,12 +52,12 @@ class HubDetector(nn.Module):
             size.longest_edge = size.longest_edge * short_side // size.shortest_edge
             size.shortest_edge = short_side
 
-    def detect(self, image: Image, min_score: float) -> LabelledBoxes:
-        """Return the objects of an RGB `image` that score at least `min_score`, with duplicates merged."""
+    def detect(self, image: Image, min_score: float) -> Found:
+        """Return the objects of an RGB `image` that reach `min_score`, best first and without duplicates."""
         return self.detect_all([image], min_score)[0]
 
     @torch.no_grad()
-    def detect_all(self, images: Sequence[Image], min_score: float) -> list[LabelledBoxes]:
+    def detect_all(self, images: Sequence[Image], min_score: float) -> list[Found]:
         """Run `detect` on each image. The network takes the images in batches where it can."""
         resized = [_limit_aspect_ratio(image) for image in images]
         results, detections = self._detect(resized, min_score), []
@@ -112,7 +67,7 @@ class HubDetector(nn.Module):
             boxes = clip_boxes(boxes.float() * stretch, image.size)
             has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
             kept = (scores >= min_score) & has_area & (labels < len(self.labels))
-            candidates = LabelledBoxes(boxes, scores.float(), labels.long())[kept]
+            candidates = Found(boxes, labels.long(), scores.float())[kept]
             detections.append(candidates[candidates.scores.argsort(descending=True, stable=True)].merged())
         return detections
 

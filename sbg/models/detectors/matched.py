@@ -12,7 +12,8 @@ from sbg.core.devices import explain_out_of_memory, pick_device
 from sbg.core.errors import UserError
 from sbg.core.weight_files import digest
 from sbg.models.detectors.class_matching import match_classes
-from sbg.models.detectors.hub import DEFAULT_DETECTOR, LabelledBoxes, load_hub_detector
+from sbg.models.detectors.found import Found
+from sbg.models.detectors.hub import DEFAULT_DETECTOR, load_hub_detector
 from sbg.settings import DetectorSettings
 
 # The default detector was trained on short sides from 480 to 800. At 600 it takes half as long as at 800.
@@ -95,10 +96,10 @@ class MatchedDetector:
             "You can match labels to classes with --synonyms FILE."
         ]
 
-    def detect(self, image: Image) -> LabelledBoxes:
+    def detect(self, image: Image) -> Found:
         """Find the objects of an RGB `image` whose labels are classes of the model. Classes count from 1."""
         return self._detector.detect(image, self.min_score).matched(self.match)
 
-    def detect_unmatched(self, images: Sequence[Image]) -> list[LabelledBoxes]:
+    def detect_unmatched(self, images: Sequence[Image]) -> list[Found]:
         """Find all objects of each RGB image. Their labels are indices into `labels`, and not classes."""
         return self._detector.detect_all(images, self.min_score)
