@@ -24,7 +24,8 @@ from sbg.cache_schema.header import BACKGROUND
 from sbg.core.devices import describe_device, exact_convolutions, pick_device
 from sbg.datasets import Dataset, Scene
 from sbg.extract import stage
-from sbg.models import RelationConfig, SceneGraphModel
+from sbg.models import SceneGraphModel
+from sbg.models.config import RelationConfig
 from sbg.models.detectors.config import Selection
 from sbg.models.detectors.maskrcnn_benchmark import Architecture, BenchmarkDetector
 from sbg.settings import DataSettings, Settings

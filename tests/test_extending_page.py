@@ -16,7 +16,8 @@ from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import Results, score_parts
 from sbg.export import export
 from sbg.importing import import_annotations
-from sbg.models import load_weights, model_names, registry
+from sbg.models import load_weights, registry
+from sbg.models.registry import model_names
 from sbg.pairs import Layout, Pairs
 from support.toy_outputs import toy_image, write_toy_cache
 from tests.documented import code_blocks, run_block

@@ -8,13 +8,12 @@ from sbg.cache_schema.part import Part
 from sbg.cache_schema.record import make_record
 from sbg.cache_schema.split_writer import SplitWriter
 from sbg.cache_schema.tables import FrequencyTable, Projection, TrainingStatistics
-from sbg.core.errors import CacheError, DamageError
+from sbg.core.errors import CacheError
 
 __all__ = [
     "Cache",
     "CacheError",
     "Coverage",
-    "DamageError",
     "FrequencyTable",
     "Header",
     "Lineage",

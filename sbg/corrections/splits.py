@@ -1,4 +1,4 @@
-"""The data that corrections are fitted and validated on."""
+"""The data that corrections are fitted and validated on, and the record of which splits a fit has read."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from sbg.cache_schema import Cache, CacheError, Coverage, Header, Lineage, Part
 from sbg.cache_schema.header import Manifest
+from sbg.cache_schema.lineage import split_key
 from sbg.cache_schema.part import FEATURE_ARRAYS, Array
 from sbg.core.devices import pick_device
 from sbg.core.errors import CannotFitError, UserError
 from sbg.core.loops import long_loop
-from sbg.corrections.lineage import fit_lineage
 from sbg.metrics.matching import match_by_index, pair_indices
 from sbg.metrics.scorer import Scorer
 from sbg.metrics.scores import Scores
@@ -246,3 +246,26 @@ def fitting_splits(cache: Cache | str | Path) -> tuple[Split, Split | None]:
     if "val" in cache.splits():
         has_val = cache.manifest("val").relations > 0 and not cache.has_same_ground_truth("val", "test")
     return Split("train", cache.header, cache), Split("val", cache.header, cache) if has_val else None
+
+
+def fit_lineage(cache: Cache, *splits: str) -> Lineage:
+    """Return the lineage of a correction that is fitted on the present contents of `splits`."""
+    inputs = {split_key(split): cache.manifest(split).digest for split in splits}
+    for split in splits if "model" in cache.header.fingerprints else ():
+        # The split's inputs let a project notice that the data has changed, even after the split is deleted.
+        inputs |= (cache.manifest(split).lineage or Lineage()).inputs
+    lineage = Lineage(inputs=inputs, approximate=any(map(cache.drops_pairs, splits)))
+    return lineage.with_images(*map(cache.images, splits))
+
+
+def replaced_split(cache: Cache, lineage: Lineage) -> str | None:
+    """Return the name of a split of `cache` that differs from the record in `lineage`, or None.
+
+    A split that was deleted to save space does not count as replaced. The exception is the train split of an
+    imported cache: such a cache has no fingerprint of the model, so only that split ties a fit to its model.
+    """
+    present = {split_key(split): cache.manifest(split).digest for split in cache.splits()}
+    if "model" not in cache.header.fingerprints:
+        present.setdefault(split_key("train"), "deleted")
+    splits = {split_key(split): split for split in lineage.splits}
+    return splits.get(lineage.changed_input(splits, present.get) or "")

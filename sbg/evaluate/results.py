@@ -12,7 +12,6 @@ import pandas as pd
 from sbg.core.errors import UserError
 from sbg.evaluate.differences import compared_keys, difference_table
 from sbg.evaluate.evaluation import Evaluation
-from sbg.evaluate.relation_ranks import relation_ranks
 from sbg.evaluate.tallies_file import TALLIES_FILE, read_tallies, write_tallies
 from sbg.evaluate.values import Method, value_frame
 from sbg.metrics.scores import Key, Scores
@@ -26,6 +25,14 @@ FURTHER_FILES = ("means.csv", "groups.csv", "confusions.csv")
 """Results are complete without these files: older releases wrote none, and not every cache has groups."""
 
 _BY_PREDICATE = {"mR": "R", "ng-mR": "ng-R", "mAcc": "Acc", "triplet-mAcc": "triplet-Acc", "IMR": "IMR"}
+_RANK_COLUMNS = {
+    "graph": "rank",
+    "ng": "ng_rank",
+    "pair": "pair_rank",
+    "independent": "independent_rank",
+    "predicate": "predicate_rank",
+    "triplet": "triplet_rank",
+}
 
 
 def _count_confusions(seeds: Sequence[Scores]) -> pd.Series:
@@ -304,3 +311,38 @@ def _commonest_confusions(before: pd.Series, after: pd.Series, limit: int) -> pd
     counts = {"count_before": before, "count_after": after}
     frame = pd.DataFrame({name: series.reindex(chosen, fill_value=0) for name, series in counts.items()})
     return frame.sort_values("count_before", ascending=False, kind="stable").reset_index()
+
+
+def relation_ranks(rows: Sequence[Scores], classes: Sequence[str], predicates: Sequence[str]) -> pd.DataFrame:
+    """Return the DataFrame of `Results.ranks`. `classes` and `predicates` do not include the background."""
+    ground_truth = rows[0].ground_truth
+    if ground_truth.boxes is None or ground_truth.labels is None:
+        raise UserError(
+            "an older sbg wrote these results, and did not save each relation's subject and object; "
+            "run `sbg eval` again"
+        )
+    class_names, predicate_names = (np.array([None, *names], dtype=object) for names in (classes, predicates))
+    relations = {
+        "image_id": np.array(ground_truth.image_ids, dtype=object)[ground_truth.images],
+        "subject_box": ground_truth.boxes[:, 0],
+        "object_box": ground_truth.boxes[:, 1],
+        "subject": class_names[ground_truth.labels[:, 0]],
+        "predicate": predicate_names[ground_truth.predicates],
+        "object": class_names[ground_truth.labels[:, 1]],
+        "is_repeat": ~ground_truth.is_distinct,
+    }
+    if ground_truth.is_unseen is not None:
+        relations["is_zero_shot"] = ground_truth.is_unseen
+    frames = []
+    for scores in rows:
+        # A miss has an infinite rank and not NaN, so that `rank <= k` is false and a mean counts the miss.
+        ranks = {
+            _RANK_COLUMNS[ranking]: np.where(positions < scores.depth, positions + 1.0, np.inf)
+            for ranking, positions in scores.ranks.items()
+        }
+        predicted = None if scores.predictions is None else predicate_names[scores.predictions]
+        identity = {"method": scores.method, "seed": scores.seed, "depth": scores.depth}
+        frames.append(
+            pd.DataFrame(identity | relations | {"predicted": predicted} | ranks).astype({"seed": "Int64"})
+        )
+    return pd.concat(frames, ignore_index=True)

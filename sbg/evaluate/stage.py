@@ -23,8 +23,8 @@ from sbg.core.files import replacing_together
 from sbg.core.limits import MAX_K
 from sbg.corrections import Correction
 from sbg.corrections.baselines import new_baselines
-from sbg.corrections.lineage import fit_lineage, replaced_split
 from sbg.corrections.names import check_name
+from sbg.corrections.splits import fit_lineage, replaced_split
 from sbg.corrections.user_code import digest_file
 from sbg.evaluate.folder import remove_outdated_files, replaceable_records, written_files
 from sbg.evaluate.groups import read_groups

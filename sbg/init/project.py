@@ -124,7 +124,7 @@ def init_project(
         for given in (splits, images, checkpoint, model_config, class_aliases, predicate_aliases)
     )
     if checkpoint:
-        from sbg.models.run_folder import checkpoint_file  # torchvision is slow to import
+        from sbg.models.checkpoint.config import checkpoint_file  # torchvision is slow to import
 
         checkpoint = checkpoint_file(checkpoint)
     if config.exists() and not force:

@@ -1,10 +1,9 @@
 """The detectors and relation models, which stage 1 freezes."""
 
 from sbg.models.batch import Context, ObjectBatch
-from sbg.models.config import RelationConfig
 from sbg.models.detectors.base import PreprocessedImage
 from sbg.models.model import FeatureSource, Objects, SceneGraphModel
-from sbg.models.registry import model_names, register_model
+from sbg.models.registry import register_model
 from sbg.models.relation import RelationModel
 from sbg.models.weights import load_model, load_weights
 
@@ -14,11 +13,9 @@ __all__ = [
     "ObjectBatch",
     "Objects",
     "PreprocessedImage",
-    "RelationConfig",
     "RelationModel",
     "SceneGraphModel",
     "load_model",
     "load_weights",
-    "model_names",
     "register_model",
 ]

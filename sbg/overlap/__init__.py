@@ -5,11 +5,10 @@ docs/concepts/overlap.md explains the rule.
 
 from sbg.overlap.groups import group_look_alikes
 from sbg.overlap.paths import PathIndex
-from sbg.overlap.rule import count_fitted_on, find_copies, find_same_images, find_shared
+from sbg.overlap.rule import find_copies, find_same_images, find_shared
 
 __all__ = [
     "PathIndex",
-    "count_fitted_on",
     "find_copies",
     "find_same_images",
     "find_shared",

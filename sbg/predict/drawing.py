@@ -1,7 +1,8 @@
 """An image with its boxes, beside its graph before and after the correction. Lengths are in points."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ from PIL import Image
 from sbg.core.scene_graph import Relation, SceneGraph
 from sbg.predict.canvas import CHANGED, DPI, GREY, INK, plain_text, save, shortened
 from sbg.predict.images import ImageLike, rgb_image
-from sbg.predict.tags import TAG_HEIGHT, place_tags
 
 MOST_RELATIONS = 8
 _SURE_OBJECT_SCORE = 0.5
@@ -33,6 +33,8 @@ _COLOURS = (
     *("#1f6fc5", "#1b8a4b", "#8e44ad", "#c2185b", "#00838f"),
     *("#6d4c41", "#3f3fb0", "#6b7a12", "#455a64", "#b3261e"),
 )
+TAG_HEIGHT = 14
+_TAG_GAP = 1
 
 
 def draw_graph(
@@ -236,3 +238,42 @@ class _Diagram:
 def _text_width(text: str, size: float = 11, weight: str = "normal") -> float:
     font = FontProperties(size=size, weight=weight)
     return RendererAgg(1, 1, DPI).get_text_width_height_descent(text, font, ismath=False)[0] * 72 / DPI
+
+
+def place_tags(
+    boxes: NDArray[np.floating], widths: Sequence[float], image_width: float
+) -> NDArray[np.float64]:
+    """Return (N, 4) x1, y1, x2, y2 of a tag for each of the (N, 4) `boxes`. Earlier boxes are served first.
+
+    A tag goes to a free place at an edge of its box, and among those to the place where it hides the least of
+    the objects. If no such place is free, the tag moves up or down, if necessary below the image.
+    """
+    tags = np.empty((0, 4))
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(min=1)
+    for (x1, y1, x2, y2), width in zip(boxes, widths, strict=True):
+        lefts = [max(-1, min(x, image_width - width)) for x in (x1 - 1, x2 + 1 - width)]
+        for step in count():
+            distance = step * (TAG_HEIGHT + _TAG_GAP) / 2
+            tops = (y1 - TAG_HEIGHT - distance, y2 + distance, y1 + distance, y2 - TAG_HEIGHT - distance)
+            places = np.array(
+                [
+                    (left, top, left + width, top + TAG_HEIGHT)
+                    for left in lefts
+                    for top in tops
+                    if top >= -TAG_HEIGHT
+                ]
+            )
+            places = places[
+                ~_overlaps(places, tags + np.array([-_TAG_GAP, -_TAG_GAP, _TAG_GAP, _TAG_GAP])).any(axis=1)
+            ]
+            if len(places):
+                hidden = (_overlaps(places, boxes) / areas).sum(axis=1).round(2)
+                tags = np.vstack([tags, places[hidden.argmin()]])
+                break
+    return tags
+
+
+def _overlaps(first: NDArray[np.floating], second: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Return (M, N) the area that each of M boxes shares with each of N boxes."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    return sides.clip(min=0).prod(axis=2)

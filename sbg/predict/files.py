@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import networkx
+import torch
 from PIL.Image import Image
 from PIL.Image import new as new_image
 
@@ -21,8 +22,9 @@ from sbg.predict.done import DoneFiles
 from sbg.predict.drawing import draw_graph
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.images import rgb_image
+from sbg.predict.labels import Label
 from sbg.predict.pair_plot import draw_pair
-from sbg.predict.predictor import GivenImage, Labels, Predictor
+from sbg.predict.predictor import GivenImage, Predictor
 
 _GRAPH_SUFFIX, _PAIR_SUFFIX, _GRAPHML_SUFFIX = ".graph.png", ".pair.png", ".graphml"
 # sbg cannot read these formats. Such images are listed anyway, so that the user gets an error for each.
@@ -133,13 +135,14 @@ def predict_files(
 
 
 def _given_image(
-    predictor: Predictor, image: Image | None, boxes: BoxesFile | None, key: str, labels: Labels | None
+    predictor: Predictor, image: Image | None, boxes: BoxesFile | None, key: str, labels: list[Label] | None
 ) -> GivenImage:
     if boxes is None:
         return predictor.checked(image)
-    size = None if image else boxes.size(key)
-    corners = boxes.boxes(key, image.size if image else boxes.size(key))
-    return predictor.checked(image, corners, labels, boxes.entries[key].scores, "xyxy", size=size)
+    size, scores = image.size if image else boxes.size(key), boxes.entries[key].scores
+    # `boxes` has checked its entry already, and has named the file in any message.
+    corners = torch.tensor(boxes.boxes(key, size)).float()
+    return GivenImage(image, size, corners, labels, None if scores is None else torch.tensor(scores))
 
 
 def _digest_of(image_path: Path) -> int:

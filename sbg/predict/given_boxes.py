@@ -189,7 +189,7 @@ class BoxesFile:
             raise UserError(
                 f"{self.path}: {key!r} has no `width` and `height`; add them, or name the image file"
             )
-        return entry.width, entry.height
+        return checked_size(np.array([entry.width, entry.height]))
 
     def boxes(self, key: str, size: tuple[int, int]) -> NDArray[np.float64]:
         """Check that the entry `key` fits an upright image of `size`, and return its boxes as corners."""

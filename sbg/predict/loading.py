@@ -15,11 +15,10 @@ from sbg.evaluate.records import Strength
 from sbg.evaluate.rows import require_correction
 from sbg.evaluate.stored_rows import Inputs
 from sbg.models import SceneGraphModel, load_model, load_weights, starter
-from sbg.models.checkpoint.config import read_config
+from sbg.models.checkpoint.config import checkpoint_file, read_config
 from sbg.models.detectors.class_matching import read_synonyms
 from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
-from sbg.models.run_folder import checkpoint_file
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.pixel_check import PixelCheck
 from sbg.predict.predictor import Predictor, require_same_model

@@ -14,7 +14,7 @@ from sbg.cache_schema.record import as_numpy
 from sbg.core.boxes import BoxFormat
 from sbg.core.devices import exact_convolutions, explain_out_of_memory, pick_device
 from sbg.core.errors import UserError
-from sbg.core.scene_graph import SceneGraph
+from sbg.core.scene_graph import LEAST_SCORE, SceneGraph
 from sbg.corrections import Correction
 from sbg.corrections.graph_rules import GraphRules
 from sbg.metrics.scorer import score_pairs
@@ -23,7 +23,6 @@ from sbg.models.detectors.base import rows_by_shape
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.models.scoring import no_features, score_in_chunks
 from sbg.pairs import Layout, Pairs
-from sbg.predict.confidence import confident_pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores, checked_size
 from sbg.predict.images import ImageLike, rgb_image
 from sbg.predict.labels import DetectedLabels, Label, classes_for, with_given_labels
@@ -35,11 +34,13 @@ Labels = Sequence[int | str] | NDArray | Tensor
 
 # A CPU gains nothing from a batch.
 _GPU_BATCH_SIZE = 8
+# A relation needs this share of the score that its predicate typically has where the model is right.
+_TYPICAL_SHARE = 0.4
 
 
 @dataclass(frozen=True)
 class GivenImage:
-    """An image and what is known of its N objects. `Predictor.checked` makes one.
+    """An image and what is known of its N objects. Its values have been checked.
 
     Attributes:
         image: the RGB image, or None if only its `size` is known.
@@ -362,3 +363,28 @@ class Predictor:
         return uncorrected, score_pairs(
             generator, given, (shape[0], shape[1]), logits.device, lambda _: "this image"
         )[0]
+
+
+def confident_pairs(graph: SceneGraph, rules: GraphRules) -> NDArray[np.bool_]:
+    """Return (n,) whether each pair is confident. At most one of the pairs (i, j) and (j, i) is.
+
+    The model's own scores decide. A correction only chooses among predicates, and knows no better than the
+    model whether two objects are related. docs/reference/predict.md gives the reasons for the rules.
+    """
+    object_scores = graph.object_scores[graph.pairs].prod(axis=1)
+    scores = graph.uncorrected.max(axis=1) * object_scores
+    if rules.typical_scores is None:
+        least_scores = np.full(len(scores), graph.default_min_score)
+    else:
+        typical_scores = np.array(rules.typical_scores)[graph.uncorrected.argmax(axis=1)]
+        least_scores = np.maximum(LEAST_SCORE, _TYPICAL_SHARE * typical_scores)
+    rows = np.flatnonzero(scores >= LEAST_SCORE)
+    scores[rows] *= rules.competition(graph.pairs[rows], graph.uncorrected[rows], scores[rows])
+    if graph.detector:
+        # A hub detector is overconfident. An object with a score of 0.85 is often wrong, and then all its
+        # relations are wrong too.
+        scores *= object_scores**2
+    rows = np.flatnonzero(scores >= least_scores)
+    rows = rows[np.argsort(-scores[rows], kind="stable")]
+    _, first_of_pair = np.unique(np.sort(graph.pairs[rows], axis=1), axis=0, return_index=True)
+    return np.isin(np.arange(len(scores)), rows[first_of_pair])

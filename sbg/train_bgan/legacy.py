@@ -4,7 +4,7 @@ from typing import Any
 
 from sbg.cache_schema import Cache, Lineage
 from sbg.cache_schema.lineage import split_key
-from sbg.corrections.lineage import fit_lineage
+from sbg.corrections.splits import fit_lineage
 
 _RENAMED = {
     "committees": "ensembles",

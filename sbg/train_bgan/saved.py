@@ -8,7 +8,7 @@ import numpy as np
 
 from sbg.cache_schema import Cache, Lineage
 from sbg.core.errors import UserError
-from sbg.corrections.lineage import replaced_split
+from sbg.corrections.splits import replaced_split
 from sbg.train_bgan.generator import Generator
 from sbg.train_bgan.legacy import generator_lineage
 from sbg.train_bgan.recipes import Recipe, resolve_recipe

@@ -9,8 +9,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from sbg.core.errors import UserError
-from sbg.models import RelationConfig, SceneGraphModel, load_model, load_weights
+from sbg.models import SceneGraphModel, load_model, load_weights
 from sbg.models.boxes import union_boxes
+from sbg.models.config import RelationConfig
 from sbg.models.detectors.backbone import BackboneDetector
 from sbg.models.pooling import average_cells, union_keys
 from sbg.models.registry import preset_entries

@@ -10,7 +10,8 @@ from sbg.cache_schema import Cache
 from sbg.core.errors import UserError
 from sbg.datasets.synthetic import write_scenes
 from sbg.extract import extract
-from sbg.models import Context, RelationModel, load_weights, model_names, register_model, registry, zoo
+from sbg.models import Context, RelationModel, load_weights, register_model, registry, zoo
+from sbg.models.registry import model_names
 from sbg.settings import Settings, save_settings
 from sbg.train_sgg import train_sgg
 from tests.train_sgg.colour_detector import ColourDetector

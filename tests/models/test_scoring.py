@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from sbg.models import RelationConfig, SceneGraphModel
+from sbg.models import SceneGraphModel
+from sbg.models.config import RelationConfig
 from sbg.models.detectors.backbone import NoDetector
 from sbg.models.registry import preset_entries
 from sbg.models.scoring import best_pairs, score_in_chunks

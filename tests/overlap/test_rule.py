@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from sbg.cache_schema.images import digests_of
-from sbg.overlap import PathIndex, count_fitted_on, find_copies, find_same_images, rule
+from sbg.overlap import PathIndex, find_copies, find_same_images, rule
+from sbg.overlap.rule import count_fitted_on
 from support.annotations import frames, photographs
 
 

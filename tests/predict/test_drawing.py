@@ -10,8 +10,7 @@ from PIL import Image
 
 from sbg.predict import SceneGraph, draw_graph, draw_pair
 from sbg.predict.canvas import CHANGED
-from sbg.predict.drawing import objects_to_draw, relations_to_draw
-from sbg.predict.tags import place_tags
+from sbg.predict.drawing import objects_to_draw, place_tags, relations_to_draw
 
 BEFORE = np.array([[0.6, 0.3], [0.01, 0.02], [0.5, 0.1]], np.float32)
 GRAPH = SceneGraph(

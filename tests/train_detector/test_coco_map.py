@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from sbg.datasets import Scene
-from sbg.train_detector import Found, average_precision
+from sbg.models.detectors.found import Found
+from sbg.train_detector.coco_map import average_precision
 
 BOXES = np.float32([[0, 0, 100, 100], [200, 0, 300, 100]])
 SCENE = Scene("a", "a.png", 400, 200, BOXES, np.int64([1, 3]), np.zeros((0, 3), np.int64))
