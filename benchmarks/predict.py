@@ -2,8 +2,8 @@
 
 python -m benchmarks.predict PHOTOS [--one PHOTO] [--release COMMIT] [--repeats N]
 
-It times the whole command, on the folder PHOTOS and on one photograph. Name one of a sitting person, so that
-the pixel check has to load its model. It needs a git clone, and Linux.
+It times the whole command, on the folder PHOTOS and on one photograph.
+It needs a git clone, and Linux.
 """
 
 import tempfile
@@ -28,8 +28,7 @@ def main(photos, one, commit, repeats):
         runs = {
             "release": (unpack(commit, Path(folder)), []),
             "now": (ROOT, ["--force"]),
-            "--no-pixel-check": (ROOT, ["--force", "--no-pixel-check"]),
-            "--no-pixel-check --no-draw": (ROOT, ["--force", "--no-pixel-check", "--no-draw"]),
+            "--no-draw": (ROOT, ["--force", "--no-draw"]),
         }
         for _ in range(repeats):
             for images in filter(None, (photos, one)):

@@ -101,12 +101,6 @@ _SCORE = click.FloatRange(0, 1)
     type=_SCORE,
     help="Draw the objects and relations that reach this score.  [default: draw what is likely to be true]",
 )
-@click.option(
-    "--pixel-check/--no-pixel-check",
-    default=None,
-    help="Whether to check in the image that a person really sits or stands. "
-    "The check downloads a model once.  [default: only for the starter model]",
-)
 @click.option("--no-draw", is_flag=True, help="Write no drawings.")
 @click.option(
     "--force",
@@ -184,13 +178,6 @@ def command(
             f"{boxes}: an image in this file has no `labels`, but --task predcls needs them; "
             "add `labels` for every image, or give --task sgcls"
         )
-    if min_score is not None:
-        if model["pixel_check"]:
-            raise UserError(
-                "--min-score draws every relation that reaches that score, "
-                "so --pixel-check would do nothing; give only one of the two options"
-            )
-        model["pixel_check"] = False
     files = list_images(images)
     row = methods.one_row() if methods.addresses else {}
     if None not in (row.get("strength"), model["strength"]):

@@ -21,7 +21,7 @@ class DoneFiles:
     """The files in the folder `out` that `predictor` has made with `options`, which may be any JSON."""
 
     def __init__(self, out: Path, predictor: Predictor, options: Any) -> None:
-        self._path, self._predictor = out / LIST_NAME, predictor
+        self._path = out / LIST_NAME
         self._digests = set(self._path.read_bytes().split()) if self._path.is_file() else set()
         generator, detector = predictor.generator, predictor.detector
         # The user's own code may depend on anything, so its graphs never count as done.
@@ -49,6 +49,4 @@ class DoneFiles:
                 listing.write(b"".join(self._digest(file, inputs) + b"\n" for file in files))
 
     def _digest(self, file: Path, inputs: Any) -> bytes:
-        check = self._predictor.pixel_check
-        is_checked = check is not None and not check.has_failed
-        return digest([self._settings, is_checked, inputs, file.name, file_digest(file)], {}).encode()
+        return digest([self._settings, inputs, file.name, file_digest(file)], {}).encode()

@@ -20,7 +20,6 @@ from sbg.models.detectors.class_matching import read_synonyms
 from sbg.models.detectors.hub import DEFAULT_DETECTOR
 from sbg.models.detectors.matched import MatchedDetector
 from sbg.predict.given_boxes import BoxesFile
-from sbg.predict.pixel_check import PixelCheck
 from sbg.predict.predictor import Predictor, require_same_model
 from sbg.project.check import current_cache, out_of_date, require_current
 from sbg.project.project import Project
@@ -50,7 +49,6 @@ def load_predictor(
     detector: Path | str | None = None,
     synonyms: Mapping[str, str] | Path | str | None = None,
     detector_score: float | None = None,
-    pixel_check: bool | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
 ) -> Predictor:
@@ -84,8 +82,6 @@ def load_predictor(
             of an image that comes without boxes.
         synonyms: A mapping from the hub detector's labels to the model's classes, or a JSON file of one.
         detector_score: The least score of the objects that the hub detector keeps.
-        pixel_check: Whether to check in the image that people sit or stand as the relations say. By default,
-            this is done only for the starter model.
         batch_size: How many images the networks take at once. The default is 8 on a GPU and 1 on a CPU.
         seed: Which seed to take if `method` is the label of a row with several. The default is the lowest.
 
@@ -129,7 +125,7 @@ def load_predictor(
     default_detector = (
         settings.detector if checkpoint is None and settings.has_hub_detector else DetectorSettings()
     )
-    if is_starter := checkpoint is not None and starter.is_starter(checkpoint):
+    if checkpoint is not None and starter.is_starter(checkpoint):
         model.name, default_detector = starter.NAME, DetectorSettings(name=DEFAULT_DETECTOR)
         remarks.append(_STARTER_REMARK)
         default_generator: Generator | None = load_generator(starter.GENERATOR)
@@ -166,8 +162,7 @@ def load_predictor(
     )
     if matched and detector:
         remarks += matched.describe_unmatched()
-    check = PixelCheck() if (is_starter if pixel_check is None else pixel_check) else None
-    return Predictor(model, chosen, task != "sgcls", matched, remarks, rules, check, batch_size, takes_boxes)
+    return Predictor(model, chosen, task != "sgcls", matched, remarks, rules, batch_size, takes_boxes)
 
 
 def _is_starter_meant(settings: Settings, checkpoint: Path | str | None) -> bool:

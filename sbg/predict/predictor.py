@@ -26,7 +26,6 @@ from sbg.pairs import Layout, Pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores, checked_size
 from sbg.predict.images import ImageLike, rgb_image
 from sbg.predict.labels import DetectedLabels, Label, classes_for, with_given_labels
-from sbg.predict.pixel_check import PixelCheck
 from sbg.settings import Size
 from sbg.train_bgan import Generator
 
@@ -84,7 +83,6 @@ class Predictor:
             left out. `sbg predict` prints them.
         rules: The rules for which predicates a generator may replace, and for which relations are likely
             enough to draw.
-        pixel_check: The check of the postures that confident relations name, or None if it is off.
         batch_size: How many images `graphs` gives to the networks at once.
         takes_boxes: Whether given boxes are used. It is False if the task `sgdet` was asked for.
     """
@@ -98,7 +96,6 @@ class Predictor:
         detector: MatchedDetector | None = None,
         remarks: Sequence[str] = (),
         rules: GraphRules | None = None,
-        pixel_check: PixelCheck | None = None,
         batch_size: int | None = None,
         takes_boxes: bool = True,
     ) -> None:
@@ -115,7 +112,7 @@ class Predictor:
             generator.counts if isinstance(generator, Generator) else torch.zeros(len(model.predicates) - 1)
         )
         self.rules = rules or GraphRules.from_counts(as_numpy(counts))
-        self.pixel_check, self.takes_boxes = pixel_check, takes_boxes
+        self.takes_boxes = takes_boxes
         self._detected_labels = DetectedLabels(detector, model.classes) if detector else None
         self.batch_size = batch_size or (_GPU_BATCH_SIZE if self.model.device.type == "cuda" else 1)
 
@@ -259,8 +256,7 @@ class Predictor:
             for row, maps in zip(
                 rows, self.model.feature_maps([preprocessed[row] for row in rows]), strict=True
             ):
-                graph = self._scored_graph(batch[row], preprocessed[row], maps)
-                graphs[row] = self._apply_rules(graph, batch[row].image)
+                graphs[row] = self._apply_rules(self._scored_graph(batch[row], preprocessed[row], maps))
         return [graphs[row] for row in range(len(batch))]
 
     def _with_detections(self, batch: Sequence[GivenImage]) -> list[GivenImage]:
@@ -316,17 +312,14 @@ class Predictor:
             return graph
         return with_given_labels(graph, given.boxes, given.labels, classes.tolist(), given.scores)
 
-    def _apply_rules(self, graph: SceneGraph, image: Image | None) -> SceneGraph:
+    def _apply_rules(self, graph: SceneGraph) -> SceneGraph:
         """Choose each pair's predicate, and the pairs to draw.
 
         The rules limit which predicates a generator may choose. A user's own correction may choose any.
         """
         if isinstance(self.generator, Generator):
             graph = replace(graph, chosen_columns=self.rules.refined(graph.uncorrected, graph.corrected))
-        is_confident = confident_pairs(graph, self.rules)
-        if self.pixel_check and image:
-            is_confident[self.pixel_check.contradicted(image, graph, np.flatnonzero(is_confident))] = False
-        return replace(graph, is_confident=is_confident)
+        return replace(graph, is_confident=confident_pairs(graph, self.rules))
 
     def _score(
         self, preprocessed: PreprocessedImage, maps: list[Tensor], objects: Objects, pairs: Tensor

@@ -6,7 +6,7 @@ import pytest
 from sbg.core.errors import UserError
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
-from sbg.models import downloads
+from sbg.models.detectors import downloads
 from sbg.settings import load_settings
 
 
@@ -30,7 +30,7 @@ def sgcls_project(tmp_path_factory, sbg):
 def no_download(monkeypatch):
     """A test that needs a pretrained model makes its own. The hub is never asked."""
 
-    def refuse(name, role):
-        raise UserError(f"{role} {name} is not downloaded in tests")
+    def refuse(name):
+        raise UserError(f"detector {name} is not downloaded in tests")
 
     monkeypatch.setattr(downloads, "_require_on_hub", refuse)

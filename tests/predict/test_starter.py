@@ -157,7 +157,7 @@ def test_from_python():
 
 
 def drawn(boxes, labels):
-    graph = load_predictor(pixel_check=False).graph("photo.jpg", boxes, labels)
+    graph = load_predictor().graph("photo.jpg", boxes, labels)
     name = graph.object_name
     return graph, [
         f"{name(each.subject)} {graph.predicates[each.predicate]} {name(each.object)}"
@@ -219,7 +219,7 @@ def test_it_cannot_be_scored_on_images_that_it_has_met(shared, sbg, refused):
 
 def test_boxes_and_a_size_need_no_image(sbg, refused, monkeypatch):
     given = {"boxes": [RIDER, HORSE], "labels": ["person", "horse"]}
-    expected = load_predictor(pixel_check=False).graph("photo.jpg", **given).as_json()
+    expected = load_predictor().graph("photo.jpg", **given).as_json()
     monkeypatch.setattr(matched, "load_hub_detector", None)
     predictor = load_predictor(task="predcls")
     assert predictor.graph(size=(640, 480), **given).as_json() == expected

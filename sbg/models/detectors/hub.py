@@ -13,8 +13,8 @@ from torchvision.ops import box_convert
 from sbg.core.errors import UserError, refuse_detector_file
 from sbg.models.boxes import clip_boxes
 from sbg.models.detectors.base import rows_by_shape
+from sbg.models.detectors.downloads import load_or_download
 from sbg.models.detectors.found import Found
-from sbg.models.downloads import load_or_download
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 # These families use a softmax, which gives a wrong box a higher score than the sigmoids of later families do.
@@ -188,7 +188,7 @@ def load_hub_detector(name: str | Path, prompts: Sequence[str] = ()) -> HubDetec
             f"detector {name}: this is neither a folder nor a valid name on the Hugging Face hub; "
             f"check the path, or give a hub name such as {DEFAULT_DETECTOR}"
         )
-    return load_or_download(str(name), "detector", partial(_load, str(name), prompts))
+    return load_or_download(str(name), partial(_load, str(name), prompts))
 
 
 def _load(name: str, prompts: Sequence[str], local_files_only: bool) -> HubDetector:

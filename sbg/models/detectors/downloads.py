@@ -1,4 +1,4 @@
-"""Loading a pretrained model of the transformers library, which is downloaded once."""
+"""Loading a pretrained detector of the transformers library, which is downloaded once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,14 +11,12 @@ from sbg.core.errors import UserError
 Model = TypeVar("Model")
 
 
-def load_or_download(name: str, role: str, load: Callable[[bool], Model], notice: str = "") -> Model:
-    """Load the model `name` from local files. If they are missing, tell the user and then download it.
+def load_or_download(name: str, load: Callable[[bool], Model]) -> Model:
+    """Load the detector `name` from local files. If they are missing, tell the user and then download it.
 
     Args:
         name: A name on the Hugging Face hub, or a folder.
-        role: What messages call the model, such as "detector".
         load: A function that loads the model. Its argument is transformers' `local_files_only`.
-        notice: A further sentence to show to the user before a download.
     """
     try:
         with _quiet():
@@ -28,18 +26,18 @@ def load_or_download(name: str, role: str, load: Callable[[bool], Model], notice
             except OSError:
                 if Path(name).is_dir():
                     raise
-        _require_on_hub(name, role)
-        note(f"Downloading {name} from the Hugging Face hub (only the first time). {notice}".strip())
+        _require_on_hub(name)
+        note(f"Downloading {name} from the Hugging Face hub (only the first time).")
         with _quiet():
             return load(False)
     except UserError:
         raise
     except Exception as error:  # A damaged file fails in any of several libraries, each in its own way.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(f"{role} {name} could not be loaded: {cause}") from None
+        raise UserError(f"detector {name} could not be loaded: {cause}") from None
 
 
-def _require_on_hub(name: str, role: str) -> None:
+def _require_on_hub(name: str) -> None:
     """Refuse a missing network or model after one request, instead of after the retries for every file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import HfHubHTTPError
@@ -48,13 +46,13 @@ def _require_on_hub(name: str, role: str) -> None:
         get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=20)
     except HfHubHTTPError as error:
         raise UserError(
-            f"{role} {name}: there is no such folder, "
+            f"detector {name}: there is no such folder, "
             f"and the Hugging Face hub answers this name with HTTP error {error.response.status_code}; "
             "check the name, and set HF_TOKEN if the model is private or gated"
         ) from None
     except Exception:  # The HTTP client and its errors differ between versions of huggingface_hub.
         raise UserError(
-            f"{role} {name} is not downloaded yet, and the Hugging Face hub cannot be reached; "
+            f"detector {name} is not downloaded yet, and the Hugging Face hub cannot be reached; "
             "connect to the internet for the first run, or name a folder that holds the model"
         ) from None
 
