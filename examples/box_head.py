@@ -21,11 +21,9 @@ from sbg.cache_schema.matching import match_detections
 from sbg.datasets import load_dataset, read_image
 from sbg.datasets.synthetic import write_scenes
 from sbg.models.detectors.build import build_detector
-from sbg.models.detectors.found import Found
 from sbg.models.model import rescale
 from sbg.settings import DataSettings, DetectorSettings, Settings
-from sbg.train_detector import train_detector
-from sbg.train_detector.coco_map import average_precision
+from sbg.train_detector import Found, average_precision, train_detector
 
 # The fraction of the training scenes with this class that is kept.
 RARE = {"tree": 0.1, "house": 0.05, "bird": 0.025}

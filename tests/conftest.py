@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,10 @@ from hypothesis import Phase, settings
 
 from sbg import Cache
 from sbg.cli import main
+from sbg.datasets.synthetic import write_scenes
+from support.settings import edit_settings
 from support.toy_outputs import write_toy_cache
+from tests.project.album import Album
 
 # The tests expect a CPU's exact results, also on a machine with a GPU. `make gpu-check` checks the GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -75,6 +79,29 @@ def refused():
         return line
 
     return run
+
+
+@pytest.fixture(scope="session")
+def make_project(sbg):
+    """Makes a project with the tiny backbone in a folder, sets dotted `entries`, and runs `commands` there.
+
+    Its data are drawn scenes, if `scenes` gives the sizes of train, val and test, and otherwise an `Album`.
+    """
+
+    def make(folder, entries, commands=(), scenes=None):
+        with chdir(folder):
+            if scenes:
+                write_scenes("scenes", *scenes)
+                Path("sbg.toml").write_text('[data]\npath = "scenes"\n[detector]\nbackbone = "tiny"\n')
+            else:
+                Album("data")
+                sbg("init", "data", "--backbone", "tiny")
+            edit_settings(entries)
+            for command in commands:
+                sbg(*command.split())
+        return folder
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@ import tomllib
 
 import yaml
 
-from tests.documented import ROOT
+from tests.manual.pages import ROOT
 
 CONDA_NAMES = {
     "huggingface-hub": "huggingface_hub",

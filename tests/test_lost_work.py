@@ -54,17 +54,16 @@ def no_figures():
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, sbg):
+def finished(tmp_path_factory, sbg, make_project):
     """A project in which every command has run, and the files that the commands wrote there."""
-    folder = tmp_path_factory.mktemp("finished")
+    entries = QUICK | {"bgan.iterations": 2}
+    folder = make_project(tmp_path_factory.mktemp("finished"), entries)
     with chdir(folder):
-        Album("data")
         Path("mine.py").write_text(METHOD)
         Path("boxes.json").write_text(json.dumps(BOXES))
-        given = set(folder_contents(folder))
-        for config in ("sbg.toml", "other.toml"):
-            sbg("init", "data", "--backbone", "tiny", "--config", config)
-            edit_settings(QUICK | {"bgan.iterations": 2}, config)
+        given = {name for name in folder_contents(folder) if not name.startswith("sbg")}
+        sbg("init", "data", "--backbone", "tiny", "--config", "other.toml")
+        edit_settings(entries, "other.toml")
         for command, _ in COMMANDS[1:]:
             sbg(*command.split())
     # A damaged part of a cache is repaired on purpose, and the settings files are edited in place.

@@ -15,7 +15,7 @@ import sbg
 from sbg.evaluate import evaluate
 from sbg.train_bgan import train_bgan
 from support.toy_outputs import toy_image
-from tests.documented import ROOT
+from tests.manual.pages import ROOT
 
 
 def test_every_documented_name_is_there_after_a_bare_import():

@@ -6,3 +6,16 @@ from sbg.corrections.baselines import Dlfe, LogitAdjust, Reweight, Uncorrected
 from sbg.corrections.inf import Inf
 from sbg.corrections.splits import Split, fitting_splits
 from sbg.corrections.tuning import tuned_on_val
+
+__all__ = [
+    "CannotFitError",
+    "Correction",
+    "Dlfe",
+    "Inf",
+    "LogitAdjust",
+    "Reweight",
+    "Split",
+    "Uncorrected",
+    "fitting_splits",
+    "tuned_on_val",
+]

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.documented import ROOT, run_block
+from tests.manual.pages import ROOT, run_block
 
 
 @pytest.mark.acceptance

@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks.comparison import DEFAULT, PAPER, PLAIN_MODELS, Benchmark, headline, mean
 from sbg.evaluate import paired_difference
-from tests.documented import ROOT
+from tests.manual.pages import ROOT
 
 pytestmark = pytest.mark.acceptance
 

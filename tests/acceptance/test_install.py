@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from skimage.data import coffee
 
-from tests.documented import ROOT, code_blocks, run_block
+from tests.manual.pages import ROOT, code_blocks, run_block
 
 pytestmark = pytest.mark.acceptance
 

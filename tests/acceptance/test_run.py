@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from support.memory import REPORTING_PEAK
-from tests.documented import run_block
+from tests.manual.pages import run_block
 from tests.project.album import write_times
 
 pytestmark = pytest.mark.acceptance

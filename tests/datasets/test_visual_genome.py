@@ -17,7 +17,7 @@ from sbg.project.check import changed_data
 from sbg.project.lineages import record
 from sbg.project.project import Project
 from sbg.project.stages import MODEL
-from tests.datasets.test_properties import graph_lists, triplets
+from tests.datasets.strategies import graph_lists, triplets
 from tests.datasets.writers import (
     CLASSES,
     HEIGHT,

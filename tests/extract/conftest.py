@@ -2,33 +2,16 @@ import shutil
 
 import pytest
 
-from sbg.datasets.synthetic import write_scenes
 from sbg.extract import extract
 from sbg.settings import load_settings
-from sbg.train_sgg import train_sgg
-
-SETTINGS = """
-[data]
-path = "scenes"
-[detector]
-backbone = "tiny"
-[train]
-iterations = 4
-batch_size = 4
-[extract]
-feature_width = 16
-"""
 
 
 @pytest.fixture(scope="session")
-def extracted(tmp_path_factory):
+def extracted(tmp_path_factory, make_project):
     """A project with a barely trained model, and its whole cache in parts of two images."""
-    folder = tmp_path_factory.mktemp("extracted")
-    write_scenes(folder / "scenes", train=8, val=4, test=12)
-    (folder / "sbg.toml").write_text(SETTINGS)
-    settings = load_settings(folder / "sbg.toml")
-    train_sgg(settings)
-    extract(settings, part_images=2)
+    entries = {"train.iterations": 4, "train.batch_size": 4, "extract.feature_width": 16}
+    folder = make_project(tmp_path_factory.mktemp("extracted"), entries, ["train-sgg"], scenes=(8, 4, 12))
+    extract(load_settings(folder / "sbg.toml"), part_images=2)
     return folder
 
 

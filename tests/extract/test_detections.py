@@ -5,29 +5,14 @@ import pytest
 import torch
 
 from sbg import Cache
-from sbg.datasets.synthetic import write_scenes
 from tests.train_sgg.colour_detector import ColourDetector
-
-SETTINGS = """
-[data]
-path = "scenes"
-[detector]
-backbone = "tiny"
-[model]
-task = "sgdet"
-[train]
-iterations = 10
-batch_size = 4
-"""
 
 
 @pytest.fixture
-def trained(tmp_path, monkeypatch, sbg):
+def trained(tmp_path, monkeypatch, make_project):
     monkeypatch.setattr("sbg.models.detectors.build._class_of", lambda _: ColourDetector)
-    monkeypatch.chdir(tmp_path)
-    write_scenes("scenes", train=12, val=3, test=12)
-    (tmp_path / "sbg.toml").write_text(SETTINGS)
-    sbg("train-sgg")
+    entries = {"model.task": "sgdet", "train.iterations": 10, "train.batch_size": 4}
+    monkeypatch.chdir(make_project(tmp_path, entries, ["train-sgg"], scenes=(12, 3, 12)))
 
 
 @pytest.mark.usefixtures("trained")

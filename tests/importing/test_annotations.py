@@ -19,7 +19,7 @@ from support.forks import (
     write_visual_info,
 )
 from support.toy_outputs import folder_contents
-from tests.documented import ROOT, code_blocks
+from tests.manual.pages import ROOT, code_blocks
 
 DATA = Path("data")
 SMALL = {"iterations": 40, "width": 16, "members": 1}

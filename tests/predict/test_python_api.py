@@ -13,7 +13,7 @@ from sbg.core.errors import UserError
 from sbg.predict import BoxesFile, draw_graph, load_predictor, predict_files
 from sbg.predict.images import rgb_image
 from tests.datasets.writers import write_json
-from tests.documented import code_blocks
+from tests.manual.pages import code_blocks
 
 BOXES = [[5, 5, 60, 50], [30, 40, 95, 90], [70, 10, 90, 60]]
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)

@@ -1,27 +1,14 @@
 import shutil
-from contextlib import chdir
 
 import pytest
 
-from support.settings import edit_settings
 from tests.project.album import QUICK, Album
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory, sbg):
-    folder = tmp_path_factory.mktemp("finished")
-    with chdir(folder):
-        Album("data")
-        sbg("init", "data", "--backbone", "tiny")
-        edit_settings(QUICK)
-        for command in (
-            ["train-sgg"],
-            ["extract"],
-            ["train-bgan", "--iterations", 2],
-            ["eval", "--no-report"],
-        ):
-            sbg(*command)
-    return folder
+def finished(tmp_path_factory, make_project):
+    commands = "train-sgg", "extract", "train-bgan --iterations 2", "eval --no-report"
+    return make_project(tmp_path_factory.mktemp("finished"), QUICK, commands)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from sbg.train_bgan import load_generators
-from tests.documented import code_blocks
+from tests.manual.pages import code_blocks
 
 pytestmark = pytest.mark.usefixtures("in_toy_folder")
 EVAL = ("eval", "--no-report")

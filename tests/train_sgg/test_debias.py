@@ -23,7 +23,7 @@ from sbg.train_sgg.examples import Examples
 from sbg.train_sgg.method import method_class, method_names
 from sbg.train_sgg.plain import confusion_matrix
 from sbg.train_sgg.trainer import Trainer
-from tests.train_sgg.test_train_sgg import elsewhere, untrained, written
+from tests.train_sgg.runs import elsewhere, untrained, written
 
 METHODS = method_names()
 

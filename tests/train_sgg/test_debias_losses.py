@@ -18,7 +18,7 @@ from sbg.train_sgg.debias.ietrans import Transfer
 from sbg.train_sgg.examples import Examples
 from sbg.train_sgg.method import Setup
 from sbg.train_sgg.recipe import choose_training
-from tests.train_sgg.test_train_sgg import untrained
+from tests.train_sgg.runs import untrained
 
 
 def weighted_batch(predicates):

@@ -13,29 +13,11 @@ from sbg.core.errors import UserError
 from sbg.datasets import load_dataset
 from sbg.models import load_weights
 from sbg.models.weights import read_header
-from sbg.settings import save_settings
 from sbg.train_sgg import train_sgg
-from sbg.train_sgg.build import build_model
-from sbg.train_sgg.counts import Counts
 from sbg.train_sgg.examples import Examples
+from tests.train_sgg.runs import elsewhere, untrained, written
 
 NAMES = ["transformer", "motif", "vctree"]
-
-
-def written(settings):
-    path = settings.model.weights.with_name("sbg.toml")
-    save_settings(settings, path)
-    return path
-
-
-def elsewhere(settings):
-    return settings.override("model", weights=settings.model.weights.parent / "other" / "model.safetensors")
-
-
-def untrained(settings):
-    dataset = load_dataset(settings.data)
-    counts = Counts.of(dataset.splits["train"], len(dataset.classes), len(dataset.predicates), False)
-    return build_model(settings, dataset, counts), dataset.splits["train"]
 
 
 def test_a_killed_run_resumes_to_the_same_weights(settings, sbg):

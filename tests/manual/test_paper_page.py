@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 
-from tests.documented import code_blocks, run_block
+from tests.manual.pages import code_blocks, run_block
 
 PAGE = "docs/guides/paper.md"
 

@@ -20,7 +20,7 @@ from sbg.models import load_weights, registry
 from sbg.models.registry import model_names
 from sbg.pairs import Layout, Pairs
 from support.toy_outputs import toy_image, write_toy_cache
-from tests.documented import code_blocks, run_block
+from tests.manual.pages import code_blocks, run_block
 
 PAGE = "docs/guides/correction.md"
 LABEL_PRIOR, COMPETITION, _, CORRECTION_IN_PYTHON = code_blocks(PAGE, "python")

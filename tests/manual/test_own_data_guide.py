@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from sbg.datasets.synthetic import write_scenes
-from tests.documented import code_blocks, run_block
+from tests.manual.pages import code_blocks, run_block
 
 CLASSES = {"car", "person", "road", "tree"}
 PREDICATES = {"on", "parked on", "near"}

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import one_hot
 from torchvision.ops import box_convert, box_iou
 
-from tests.documented import code_blocks
+from tests.manual.pages import code_blocks
 
 QUERIES, CLASSES, PREDICATES, OBJECTS, RELATIONS = 200, 150, 50, 8, 12
 SIZE = torch.tensor([333, 500])  # Height first, as in both.

@@ -3,7 +3,7 @@
 import pytest
 
 from sbg.datasets.synthetic import write_scenes
-from tests.documented import code_blocks, run_block
+from tests.manual.pages import code_blocks, run_block
 from tests.models.checkpoint.random_checkpoints import write_run
 
 

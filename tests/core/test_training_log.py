@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sbg.datasets.synthetic import write_scenes
 from sbg.train_bgan import load_generators
 
 
@@ -13,13 +12,9 @@ def logged(run, name):
     return {event.step: event.value for event in EventAccumulator(f"logs/{run}").Reload().Scalars(name)}
 
 
-def test_every_kind_of_training_is_logged(tmp_path, monkeypatch, sbg):
-    monkeypatch.chdir(tmp_path)
-    write_scenes("scenes", train=8, val=4, test=2)
-    Path("sbg.toml").write_text(
-        'data.path = "scenes"\ndetector.backbone = "tiny"\nbgan.iterations = 3\n'
-        "[train]\niterations = 2\nbatch_size = 2"
-    )
+def test_every_kind_of_training_is_logged(tmp_path, monkeypatch, sbg, make_project):
+    entries = {"bgan.iterations": 3, "train.iterations": 2, "train.batch_size": 2}
+    monkeypatch.chdir(make_project(tmp_path, entries, scenes=(8, 4, 2)))
     sbg("run", "--tensorboard", "logs")
     (generator,) = load_generators("cache.zarr")
     losses = {point["iteration"]: point["supervised_loss"] for point in generator.history}

@@ -8,7 +8,6 @@ from sbg import Cache, Pairs, fitting_splits
 from sbg.commands.ablate import TABLE_NAMES
 from sbg.commands.ablations import ablate, stage
 from sbg.commands.ablations.variants import TABLES
-from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import Results, evaluate
 from sbg.settings import Settings
 from sbg.train_bgan import BalancedRecipe, train_generator
@@ -16,27 +15,16 @@ from sbg.train_bgan.recipes import resolve_recipe
 from support.toy_outputs import toy_image, write_toy_cache
 
 CPU = torch.device("cpu")
-SETTINGS = """
-[data]
-path = "scenes"
-[detector]
-backbone = "tiny"
-[model]
-frequency_term = true
-[train]
-iterations = 3
-batch_size = 4
-[extract]
-image_features = true
-"""
 
 
-def test_every_table_runs_in_a_project_that_allows_it(tmp_path, monkeypatch, sbg):
-    monkeypatch.chdir(tmp_path)
-    write_scenes("scenes", train=12, val=6, test=2)
-    (tmp_path / "sbg.toml").write_text(SETTINGS)
-    sbg("train-sgg")
-    sbg("extract")
+def test_every_table_runs_in_a_project_that_allows_it(tmp_path, monkeypatch, sbg, make_project):
+    entries = {
+        "model.frequency_term": True,
+        "train.iterations": 3,
+        "train.batch_size": 4,
+        "extract.image_features": True,
+    }
+    monkeypatch.chdir(make_project(tmp_path, entries, ["train-sgg", "extract"], scenes=(12, 6, 2)))
     weights = (tmp_path / "model.safetensors").read_bytes()
     assert "left out" not in sbg("ablate", "--seeds", 1, "--iterations", 2)
     table = pd.read_csv("results/ablations/ablations.csv", dtype={"table": str})

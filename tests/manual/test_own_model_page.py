@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.documented import code_blocks
+from tests.manual.pages import code_blocks
 
 
 def one_stage_model(names, image):

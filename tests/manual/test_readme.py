@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from sbg.datasets.synthetic import write_scenes
-from tests.documented import ROOT, code_blocks, run_block
+from tests.manual.pages import ROOT, code_blocks, run_block
 
 pytestmark = pytest.mark.acceptance
 

@@ -10,7 +10,7 @@ import yaml
 
 from sbg.cli import main
 from support.reference import pages
-from tests.documented import ROOT
+from tests.manual.pages import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from tests.documented import code_blocks, run_block
+from tests.manual.pages import code_blocks, run_block
 
 pytestmark = pytest.mark.acceptance
 
