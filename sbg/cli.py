@@ -10,24 +10,33 @@ import click
 
 from sbg.core.errors import UserError
 
-# In the order of a user's work. The modules import torch only inside their commands.
-_COMMANDS = {
-    "demo": "demo",
-    "init": "init",
-    "run": "run",
-    "train-detector": "train_detector",
-    "train-sgg": "train_sgg",
-    "extract": "extract",
-    "import": "import_outputs",
-    "train-bgan": "train_bgan",
-    "eval": "evaluate",
-    "table": "table",
-    "plot": "plot",
-    "export": "export",
-    "ablate": "ablate",
-    "predict": "predict",
-    "cache": "cache",
+# Each command has its module and its line in the help. The modules import torch only inside their commands.
+_GROUPS = {
+    "The three stages": {
+        "extract": ("extract", "Run the frozen model once, and store its outputs."),
+        "train-bgan": ("train_bgan", "Train a generator that corrects the stored outputs."),
+        "eval": ("evaluate", "Score the model with and without each correction."),
+    },
+    "Start a project": {
+        "demo": ("demo", "Run every stage on synthetic scenes."),
+        "init": ("init", "Check a data set, and write sbg.toml."),
+        "run": ("run", "Run all the steps that are missing or out of date."),
+    },
+    "Get a model": {
+        "import": ("import_outputs", "Store the outputs of a model that ran elsewhere."),
+        "train-detector": ("train_detector", "Train a detector on the boxes of the data set."),
+        "train-sgg": ("train_sgg", "Train a relation model."),
+    },
+    "Use the results": {
+        "table": ("table", "Join results into one table for a paper."),
+        "plot": ("plot", "Draw a figure for a paper."),
+        "export": ("export", "Write the corrected predictions for other programs."),
+        "predict": ("predict", "Write and draw the scene graphs of new images."),
+        "ablate": ("ablate", "Train and score variants of the two recipes."),
+        "cache": ("cache", "Describe or check a cache."),
+    },
 }
+_COMMANDS = {name: module for group in _GROUPS.values() for name, (module, _) in group.items()}
 
 
 class Commands(click.Group):
@@ -40,6 +49,12 @@ class Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         return import_module(f"sbg.commands.{_COMMANDS[cmd_name]}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, group in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), line) for name, (_, line) in group.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["command"] = shlex.join(["sbg", *map(str, args)])

@@ -19,6 +19,20 @@ def test_help_loads_no_heavy_library():
     assert not loaded & {"torch", "numpy", "pandas", "zarr", "pydantic"}
 
 
+def test_help_lists_the_three_stages_first_and_gives_each_command_a_whole_line(sbg):
+    lines = [
+        line.split(maxsplit=1)
+        for line in sbg("--help").partition("The three stages:")[2].splitlines()[1:]
+        if line.startswith("  ")
+    ]
+    assert [name for name, _ in lines[:3]] == ["extract", "train-bgan", "eval"]
+    assert len(lines) == 15
+    for name, sentence in lines:
+        assert sentence.endswith(".")
+        assert not sentence.endswith("...")
+        assert sbg(name, "--help").startswith("Usage:")
+
+
 def test_stages_2_and_3_load_nothing_of_stage_1():
     loaded = modules_after("import sbg.commands.ablations, sbg.evaluate, sbg.train_bgan")
     assert not loaded & {"torchvision", "timm", "sbg.models", "sbg.datasets"}

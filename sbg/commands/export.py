@@ -11,7 +11,6 @@ from sbg.commands.options import (
     config_option,
     method_options,
     optional_settings,
-    show_device,
 )
 
 
@@ -71,7 +70,6 @@ def command(
     from sbg.project.scoring import cache_with_current_generators
 
     settings = optional_settings(config, cache)
-    show_device()
     row = export(
         cache_with_current_generators(Project(settings)),
         out=out,
