@@ -97,13 +97,11 @@ class GraphRules(BaseModel):
         return np.where(corrected[rows, after] > corrected[rows, before], after, before)
 
     def competition(self, pairs: Array, probabilities: Array, scores: Array) -> Array:
-        """Return a (pairs,) factor for the score of each pair, which is 1 for a pair without rivals.
+        """Return a (pairs,) factor for the score of each pair, which is 1 unless a rival is better.
 
         Pairs with the same object are rivals if their predicates are alike and seldom have several subjects.
-        The factor of a losing pair is the probability that there are several subjects. The factor of the
-        winning pair is its share of the rivals' total score, so two people who are equally near to a bicycle
-        both get a lower score. Pairs with the same subject compete too, but there the winning pair keeps its
-        whole score.
+        The best pair keeps its whole score. The factor of a losing pair is the probability that there are
+        several subjects. Pairs with the same subject compete in the same way.
 
         Args:
             pairs: (pairs, 2) the subject and object of each pair.
@@ -128,10 +126,6 @@ class GraphRules(BaseModel):
                     chance = np.minimum(chances[others], chances[best])
                     is_rival = are_alike[columns[best], columns[others]] & (chance < _SELDOM_SHARE)
                     factors[others[is_rival]] *= chance[is_rival]
-                    if side == 1 and is_rival.any():
-                        factors[best] *= scores[best] / max(
-                            scores[best] + scores[others[is_rival]].sum(), 1e-30
-                        )
                     rows = others[~is_rival]
         return factors
 

@@ -79,7 +79,16 @@ def test_two_riders_compete_for_a_horse_and_two_cups_share_a_table(rules):
     assert rules.competition(pairs, probabilities(NEAR, RIDING), scores).tolist() == [1, 1]
     for columns in ((RIDING, RIDING), (ON, RIDING)):
         factors = rules.competition(pairs, probabilities(*columns), scores)
-        assert factors == pytest.approx([rules.several_subjects[RIDING], 0.75])
+        assert factors == pytest.approx([rules.several_subjects[RIDING], 1])
+
+
+def test_each_of_four_close_riders_keeps_the_own_horse(rules):
+    pairs = np.array([(rider, horse) for rider in range(4) for horse in range(4, 8)])
+    is_own = pairs[:, 1] == pairs[:, 0] + 4
+    scores = np.where(is_own, 0.2, 0.18).astype(np.float32)
+    factors = rules.competition(pairs, probabilities(*[RIDING] * 16), scores)
+    assert factors[is_own].tolist() == [1] * 4
+    assert factors[~is_own].max() < 0.1
 
 
 def test_one_person_rides_one_horse(rules):
