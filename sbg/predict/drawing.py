@@ -1,20 +1,18 @@
 """An image with its boxes, beside its graph before and after the correction. Lengths are in points."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, cycle
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from matplotlib.patches import FancyBboxPatch, Rectangle
 from numpy.typing import NDArray
 from PIL import Image
 
 from sbg.core.scene_graph import Relation, SceneGraph
+from sbg.core.tags import place_tags, text_width
 from sbg.predict.canvas import CHANGED, DPI, GREY, INK, plain_text, save, shortened
 from sbg.predict.images import ImageLike, rgb_image
 
@@ -33,8 +31,7 @@ _COLOURS = (
     *("#1f6fc5", "#1b8a4b", "#8e44ad", "#c2185b", "#00838f"),
     *("#6d4c41", "#3f3fb0", "#6b7a12", "#455a64", "#b3261e"),
 )
-TAG_HEIGHT = 14
-_TAG_GAP = 1
+_TAG_HEIGHT = 14
 
 
 def draw_graph(
@@ -77,11 +74,14 @@ def draw_graph(
         side = min(max(*image.size, diagram_height, _SMALLEST_IMAGE), _LARGEST_IMAGE)
         scale = side / max(image.size)
         boxes = graph.boxes[rows].clip(0, image.size * 2) * scale
-        captions = [f"{names[row]}  {graph.object_scores[row]:.2f}" for row in rows]
-        tags = place_tags(boxes, [_text_width(caption, 9) + 8 for caption in captions], image.width * scale)
+        has_scores = (graph.object_scores < 1).any()  # Given boxes and labels all have the score 1.
+        captions = [names[row] + f"  {graph.object_scores[row]:.2f}" * bool(has_scores) for row in rows]
+        tags = place_tags(
+            boxes, [text_width(caption, 9) + 8 for caption in captions], image.width * scale, _TAG_HEIGHT
+        )
         left = _MARGIN + tags[:, 2].max(initial=image.width * scale) + _COLUMN_GAP
         width = left + len(panels) * (diagram.width + _COLUMN_GAP) - _COLUMN_GAP + _MARGIN
-        height = 2 * _MARGIN + max(image.height * scale, diagram_height, *tags[:, 3] - TAG_HEIGHT)
+        height = 2 * _MARGIN + max(image.height * scale, diagram_height, *tags[:, 3] - _TAG_HEIGHT)
         figure = Figure(figsize=(width / 72, height / 72))
         axes = figure.add_axes((0, 0, 1, 1))
         _draw_image(axes, image, scale)
@@ -184,18 +184,18 @@ class _Diagram:
     ) -> None:
         self.relations, self.names, self.colours, self.when_empty = relations, names, colours, when_empty
         self.subject_width = (
-            max((_text_width(names[relation.subject]) for relation in relations), default=0) + 16
+            max((text_width(names[relation.subject]) for relation in relations), default=0) + 16
         )
         self.object_width = (
-            max((_text_width(names[relation.object]) for relation in relations), default=0) + 16
+            max((text_width(names[relation.object]) for relation in relations), default=0) + 16
         )
         predicates = (name for panel in panels for name in panel.predicates)
-        arrow_width = max((_text_width(name, weight="bold") for name in predicates), default=60) + 34
-        subtitles = (_text_width(panel.subtitle, 9) for panel in panels)
+        arrow_width = max((text_width(name, weight="bold") for name in predicates), default=60) + 34
+        subtitles = (text_width(panel.subtitle, 9) for panel in panels)
         self.width = max(
             self.subject_width + arrow_width + self.object_width,
             *subtitles,
-            0 if relations else _text_width(when_empty),
+            0 if relations else text_width(when_empty),
         )
 
     def draw(self, axes: Axes, panel: _Panel, left: float) -> None:
@@ -233,47 +233,3 @@ class _Diagram:
         corner, shape = (x, y - _NODE_HEIGHT / 2), "round,pad=0,rounding_size=6"
         axes.add_patch(FancyBboxPatch(corner, width, _NODE_HEIGHT, shape, color=self.colours[row], zorder=2))
         axes.text(x + width / 2, y + 4, self.names[row], color="white", ha="center")
-
-
-def _text_width(text: str, size: float = 11, weight: str = "normal") -> float:
-    font = FontProperties(size=size, weight=weight)
-    return RendererAgg(1, 1, DPI).get_text_width_height_descent(text, font, ismath=False)[0] * 72 / DPI
-
-
-def place_tags(
-    boxes: NDArray[np.floating], widths: Sequence[float], image_width: float
-) -> NDArray[np.float64]:
-    """Return (N, 4) x1, y1, x2, y2 of a tag for each of the (N, 4) `boxes`. Earlier boxes are served first.
-
-    A tag goes to a free place at an edge of its box, and among those to the place where it hides the least of
-    the objects. If no such place is free, the tag moves up or down, if necessary below the image.
-    """
-    tags = np.empty((0, 4))
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).clip(min=1)
-    for (x1, y1, x2, y2), width in zip(boxes, widths, strict=True):
-        lefts = [max(-1, min(x, image_width - width)) for x in (x1 - 1, x2 + 1 - width)]
-        for step in count():
-            distance = step * (TAG_HEIGHT + _TAG_GAP) / 2
-            tops = (y1 - TAG_HEIGHT - distance, y2 + distance, y1 + distance, y2 - TAG_HEIGHT - distance)
-            places = np.array(
-                [
-                    (left, top, left + width, top + TAG_HEIGHT)
-                    for left in lefts
-                    for top in tops
-                    if top >= -TAG_HEIGHT
-                ]
-            )
-            places = places[
-                ~_overlaps(places, tags + np.array([-_TAG_GAP, -_TAG_GAP, _TAG_GAP, _TAG_GAP])).any(axis=1)
-            ]
-            if len(places):
-                hidden = (_overlaps(places, boxes) / areas).sum(axis=1).round(2)
-                tags = np.vstack([tags, places[hidden.argmin()]])
-                break
-    return tags
-
-
-def _overlaps(first: NDArray[np.floating], second: NDArray[np.floating]) -> NDArray[np.floating]:
-    """Return (M, N) the area that each of M boxes shares with each of N boxes."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    return sides.clip(min=0).prod(axis=2)

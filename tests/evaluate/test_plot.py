@@ -1,6 +1,7 @@
 """`sbg plot`."""
 
 from dataclasses import replace
+from itertools import combinations
 from xml.etree import ElementTree
 
 import numpy as np
@@ -66,6 +67,19 @@ def test_the_bars_are_the_differences_from_the_baseline(rows):
     heights = dict(zip(names, axes.patches[0].get_data().values[::2], strict=True))
     recalls = own.results.per_predicate().groupby(["method", "predicate"])["R@100"].mean()
     assert heights == pytest.approx((recalls["own"] - recalls["none"]).dropna().to_dict())
+
+
+@pytest.mark.parametrize("width", [237, 480])
+def test_no_name_of_an_example_hides_another_or_leaves_the_figure(folder, rows, width):
+    results = rows["own"].results
+    images = [results.ground_truth.image_ids[row] for row in np.unique(results.ground_truth.images)[:6]]
+    figure = results.plot("examples", cache=folder / "cache.zarr", images=images, rows=["own"], width=width)
+    figure.draw_without_rendering()
+    for axes in (axes for axes in figure.axes if axes.patches):
+        places = [text.get_window_extent() for text in axes.texts]
+        assert len(places) >= 2
+        assert not any(first.overlaps(second) for first, second in combinations(places, 2))
+        assert all(figure.bbox.contains(*corner) for place in places for corner in place.corners())
 
 
 def test_examples_show_the_chosen_image_with_its_true_changes(folder, rows, sbg, tmp_path):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 from matplotlib.colors import to_rgb
 from PIL import Image
 
+from sbg.core.tags import place_tags
 from sbg.predict import SceneGraph, draw_graph, draw_pair
 from sbg.predict.canvas import CHANGED
-from sbg.predict.drawing import objects_to_draw, place_tags, relations_to_draw
+from sbg.predict.drawing import objects_to_draw, relations_to_draw
 
 BEFORE = np.array([[0.6, 0.3], [0.01, 0.02], [0.5, 0.1]], np.float32)
 GRAPH = SceneGraph(
@@ -35,6 +37,14 @@ def drawn(graph, path, size=(100, 60)):
 
 def has_orange(pixels):
     return (pixels == np.round(255 * np.array(to_rgb(CHANGED)))).all(axis=2).any()
+
+
+@pytest.mark.parametrize(("scores", "caption"), [([1, 1, 1], "car #0"), ([1, 0.9, 0.8], "car #0  1.00")])
+def test_the_scores_of_given_boxes_are_left_out(tmp_path, scores, caption):
+    graph = replace(GRAPH, object_scores=np.array(scores, np.float32))
+    draw_graph(Image.new("RGB", (100, 60)), graph, tmp_path / "a.svg")
+    texts = re.findall("<!-- (.*) -->", (tmp_path / "a.svg").read_text())
+    assert max((text for text in texts if text.startswith("car #0")), key=len) == caption
 
 
 def test_only_changed_predicates_are_marked(tmp_path):
@@ -114,7 +124,7 @@ def test_no_tag_hides_another(seed, count, side):
     rng = np.random.default_rng(seed)
     boxes = np.sort(rng.uniform(0, side, (count, 2, 2)), axis=1).reshape(count, 4)
     widths = rng.uniform(40, 120, count)
-    tags = place_tags(boxes, widths.tolist(), side)
+    tags = place_tags(boxes, widths.tolist(), side, 14)
     assert tags[:, 2] - tags[:, 0] == pytest.approx(widths)
     for first, second in combinations(tags, 2):
         assert (np.minimum(first[2:], second[2:]) <= np.maximum(first[:2], second[:2])).any()

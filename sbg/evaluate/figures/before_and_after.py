@@ -12,6 +12,7 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 
 from sbg.cache_schema.images import AnnotatedImage
+from sbg.core.tags import place_tags, text_width
 from sbg.evaluate.evaluation import Evaluation
 from sbg.evaluate.figures.style import NotebookFigure, short_label
 from sbg.metrics.scores import Scores
@@ -90,7 +91,8 @@ def before_and_after(
     )
     for index, panel in enumerate(panels):
         line_number, column = divmod(index, columns)
-        panel.draw_picture(figure.add_subplot(grid[2 * line_number, column]))
+        axes = figure.add_subplot(grid[2 * line_number, column])
+        panel.draw_picture(axes, np.array(axes.bbox.size) * 72 / figure.dpi)
         panel.draw_table(
             figure.add_subplot(grid[2 * line_number + 1, column]), heights[2 * line_number + 1] / line_height
         )
@@ -142,7 +144,8 @@ class _Panel:
         self._line_counts = [1 + max(text.count("\n") for text, _ in line) for line in self._table]
         self.text_lines = sum(self._line_counts)
 
-    def draw_picture(self, axes: Axes) -> None:
+    def draw_picture(self, axes: Axes, room: np.ndarray) -> None:
+        """Draw the image with its boxes. `room` is the width and the height of `axes` in points."""
         width, height = self.image.size
         if self._picture:
             picture = self._picture.convert("RGB")
@@ -150,18 +153,20 @@ class _Panel:
             axes.imshow(picture, extent=(0, width, height, 0))
         else:
             axes.add_patch(Rectangle((0, 0), width, height, color="#555555"))
-        for index, (box, name) in enumerate(self._names.items()):
-            (x1, y1, x2, y2), colour = self.image.boxes[box].tolist(), _BOX_COLOURS[index]
+        scale, font_size = min(room[0] / width, room[1] / height), mpl.rcParams["font.size"]
+        boxes, tag_height = self.image.boxes[list(self._names)], 1.4 * font_size
+        # The tags are placed around boxes that keep a distance from the top and the bottom of the image.
+        anchors = boxes * scale - [0, tag_height] * 2
+        anchors[:, 1::2] = anchors[:, 1::2].clip(0, max(height * scale - 2 * tag_height, 0))
+        widths = [text_width(name, font_size) + 3 for name in self._names.values()]
+        tags = (place_tags(anchors, widths, width * scale, tag_height) + [0, tag_height] * 2) / scale
+        for (x1, y1, x2, y2), tag, name, colour in zip(
+            boxes.tolist(), tags, self._names.values(), _BOX_COLOURS, strict=False
+        ):
             axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=colour, linewidth=1.2))
-            is_on_right = x1 > 0.7 * width
-            # Boxes often share a top corner, so every second name stands at the bottom.
+            x, y = (tag[:2] + tag[2:]) / 2
             axes.text(
-                x2 if is_on_right else x1,
-                y2 if index % 2 else y1,
-                name,
-                ha="right" if is_on_right else "left",
-                va="bottom" if index % 2 else "top",
-                bbox={"facecolor": colour, "linewidth": 0, "pad": 0.8},
+                x, y, name, ha="center", va="center", bbox={"facecolor": colour, "linewidth": 0, "pad": 0.8}
             )
         axes.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
         axes.set_axis_off()

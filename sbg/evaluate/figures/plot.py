@@ -152,7 +152,7 @@ class Plot:
             ids += found
         ids = ids or comparison.most_improved(_IMAGES)
         shown = [(annotated[key], find_image(key) if find_image else None) for key in ids]
-        notes = self._notes([baseline, row])
+        notes = warnings_of([baseline, row])  # The other notes are about metrics, which this figure lacks.
         if not images:
             notes.append(
                 f"The images {all_listed(ids)} are those that {row.method} improves most, "
@@ -196,7 +196,9 @@ class Plot:
         return k
 
     def _notes(self, rows: Sequence[Row]) -> list[str]:
-        return [*warnings_of(rows), *caveats_of(dict.fromkeys(rows, ())), *omissions_of(self.loaded)]
+        """Return the notes on `rows`. A row that is out of date is named only if the user chose no rows."""
+        omissions = [] if self.rows else omissions_of(self.loaded)
+        return [*warnings_of(rows), *caveats_of(dict.fromkeys(rows, ())), *omissions]
 
 
 def figure_of(results: Evaluation, figure: str, **options: Any) -> Figure:
