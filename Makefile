@@ -19,10 +19,11 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 reference: $(READY)
 	$(BIN)/python -m support.reference
+	$(BIN)/python -m support.results_chart
 
 acceptance: $(READY)
 	$(BIN)/pytest -m acceptance -s

@@ -2,7 +2,6 @@ site_name: sbg
 site_description: Correct a scene graph model's bias towards common predicates, and score the correction fairly.
 
 theme:
-  name: material
   font: false  # The pages load nothing from other sites.
   features: [content.code.copy, navigation.sections, navigation.footer]
 
@@ -33,28 +32,27 @@ nav:
       - concepts/overlap.md
       - concepts/results.md
       - concepts/evidence.md
-      - concepts/architecture.md
   - Reference:
       - reference/commands.md
       - reference/settings.md
       - reference/python.md
       - reference/data.md
       - reference/importing.md
-      - reference/checkpoints.md
       - reference/models.md
       - reference/predict.md
       - reference/outputs.md
       - reference/cache.md
       - reference/performance.md
+  - For contributors:
+      - contributing/architecture.md
 
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+extra_css: [stylesheets/code.css]
 
 markdown_extensions:
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
+  - tables
   - toc:
       permalink: true
 

@@ -170,7 +170,13 @@ class Benchmark:
         default = plain[DEFAULT]
         print(f"\n{self.name}\n")
         print_line(
-            "Method", "As published", "Tuned", "Strength", "R@50 / 100", "mR@50 / 100", "The default's lead"
+            "Method",
+            "A, as published",
+            "A, tuned",
+            "Strength",
+            "R@50 / 100",
+            "mR@50 / 100",
+            "The default's lead in A",
         )
 
         def print_method(name, published, tuned=None, strengths=()):
@@ -209,7 +215,9 @@ class Benchmark:
             print_line(f"`{name}`", values, f"{mean(plain[name], 'wIMR', 10):.1f}", gain)
 
         print()
-        print_line("Model", "Uncorrected", "Best other correction", "The default", "Its lead")
+        print_line(
+            "Model", "A, uncorrected", "A of the best other correction", "A of the default", "Its lead in A"
+        )
         for model in (*["pooled"] * self.plan.has_pooled_model, *self.debiasing):
             rows = self.methods(model)
             others = {name: seeds for name, seeds in rows.items() if name != DEFAULT}

@@ -1,4 +1,4 @@
-"""The source tree is as docs/concepts/architecture.md says. `make lint` checks the order of its layers."""
+"""The source tree is as the architecture page says. `make lint` checks the order of its layers."""
 
 import re
 
@@ -18,7 +18,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_table_of_the_architecture_page_names_every_entry():
-    page = (ROOT / "docs/concepts/architecture.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/contributing/architecture.md").read_text(encoding="utf-8")
     first_cells = " ".join(re.findall(r"^\| (`[^|]+) \|", page, re.MULTILINE))
-    entries = [path.name for path in (ROOT / "sbg").glob("[!_.]*")]
+    entries = [path.name for path in (ROOT / "sbg").glob("[!_.]*") if path.name != "py.typed"]
     assert sorted(re.findall(r"`([\w.]+)/?`", first_cells)) == sorted(entries)

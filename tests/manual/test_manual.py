@@ -28,6 +28,22 @@ def test_every_page_that_the_source_or_a_top_level_file_names_exists():
     assert {name for name in named if not (ROOT / name).is_file()} == set()
 
 
+def test_the_menu_of_the_site_has_every_page():
+    menu = re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8"))
+    assert sorted(menu) == sorted(
+        page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")
+    )
+
+
+def test_the_readme_repeats_the_figures_of_the_results_page():
+    def figures(page):
+        text = (ROOT / page).read_text("utf-8").replace("&nbsp;", " ")
+        return re.findall(r"(?m)^\|[^|]+((?:\| [\d.*]+ ){4}\| \S+ \[.*\]) \|$", text)
+
+    assert len(figures("README.md")) == 4
+    assert figures("README.md") == figures("docs/concepts/results.md")
+
+
 def options_of(words):
     """Return the options of the command that `words` begin with."""
     command, context = main, click.Context(main)

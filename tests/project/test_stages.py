@@ -1,4 +1,4 @@
-"""What docs/concepts/architecture.md says about adding a setting or a stage is true."""
+"""What docs/contributing/architecture.md says about adding a setting or a stage is true."""
 
 from dataclasses import replace
 from pathlib import Path
