@@ -158,7 +158,7 @@ class Check:
             "write_scenes": partial(write_scenes, train=12, val=6, test=4),
             "train_bgan": partial(train_bgan, iterations=2),
         }
-        with patch.multiple("sbg.demo", _SGG_ITERATIONS=2, **few):
+        with patch.multiple("sbg.commands.demo_project", _SGG_ITERATIONS=2, **few):
             self.sbg("demo")
 
     def stages_2_and_3(self):

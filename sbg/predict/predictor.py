@@ -225,6 +225,8 @@ class Predictor:
         elif image is None and size is not None:
             self.check_without_images(has_labels=boxes is not None and labels is not None)
             given, count = GivenImage(None, checked_size(as_numpy(size))), None
+        elif image is None:
+            raise UserError("the image is None; give either an image or its `size`")
         else:
             raise UserError("give either an image or its `size`, but not both")
         if not self.takes_boxes:

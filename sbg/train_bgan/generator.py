@@ -100,13 +100,13 @@ class Generator(Correction, nn.Module, ABC):
         return super().train(mode and not self.is_fitted)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow a parent to its device, but not to its precision, which would change the best predicates."""
+        """After the fit, follow a parent to its device but not to its precision, which changes scores."""
 
         def without_cast(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
             return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
 
-        return super()._apply(without_cast, recurse)
+        return super()._apply(without_cast if self.is_fitted else fn, recurse)
 
     def get_extra_state(self) -> Tensor:
         """Put the strength into `state_dict`."""

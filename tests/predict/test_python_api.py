@@ -113,7 +113,8 @@ def test_layouts_and_number_types(form, expected):
         (COLOUR.astype(np.int32) * 2, "integers from 0 to 255"),
         (np.where(COLOUR > 9, 0.5, np.nan), "from nan to nan"),
         (Image.fromarray(GREY * np.float32(100)), "floats from 0 to 1"),
-        (None, "NoneType"),
+        (None, "the image is None"),
+        (object(), "holds no numbers"),
         ("nowhere.png", "nowhere.png: no such"),
     ],
 )
