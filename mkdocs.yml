@@ -46,7 +46,7 @@ nav:
   - For contributors:
       - contributing/architecture.md
 
-extra_css: [stylesheets/code.css]
+extra_css: [stylesheets/extra.css]
 
 markdown_extensions:
   - pymdownx.highlight:
