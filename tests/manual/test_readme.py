@@ -20,7 +20,7 @@ def test_the_readme_leads_to_a_table_and_an_image(tmp_path, shared):
 
     (clone / "example.py").write_text(*code_blocks("README.md", "python"))
     printed = run_block(".venv/bin/python example.py", clone)
-    assert "tensor(100.)" in printed
+    assert "tensor(50.) tensor(50.)" in printed
     assert "sbg-balanced" in printed
 
     # VRD comes without image files.
