@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from sbg.importing.results_files.torch_file import load_torch_file
+from sbg.core.torch_file import load_torch_file
 
 TRUE_BOXES, TRUE_RELATIONS = 12, 7
 

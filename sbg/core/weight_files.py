@@ -23,6 +23,7 @@ from torch import Tensor
 from sbg.core.digests import checksum, digest_tensors, encode_weights
 from sbg.core.errors import UserError
 from sbg.core.files import has_record, record_as_own, replacing, require_replaceable
+from sbg.core.torch_file import load_older_format
 
 MODEL_KEY, DETECTOR_KEY = "sbg.model", "sbg.detector"
 
@@ -72,6 +73,18 @@ def load_tensors(path: Path, header: Mapping[str, Any]) -> dict[str, Tensor]:
             "copy the file again, or rename it and train again"
         )
     return tensors
+
+
+def load_without_code(path: Path) -> Any:
+    """Load a file that another program wrote with `torch.save`. Its tensors may come as NumPy arrays.
+
+    torch 2.16 loads the format from before torch 1.6 only by running the file's code. The published
+    checkpoints of Scene-Graph-Benchmark have that format, so sbg reads it itself.
+    """
+    with path.open("rb") as file:
+        if file.peek(2).startswith(b"PK"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    return load_older_format(path)
 
 
 def tensors_digest(path: Path, prefix: str = "") -> str:

@@ -119,7 +119,9 @@ def test_a_list_of_triplets_decides_what_zero_shot_recall_counts(scored, table, 
     truth, scores = scored[1].ground_truth, scored[1].scores[0]
     triplets = np.column_stack([truth.labels, truth.predicates])
     listed = np.unique(triplets, axis=0)[::3]
-    torch.save(torch.tensor(listed), "list.pytorch")
+    torch.save(
+        torch.tensor(listed), "list.pytorch", _use_new_zipfile_serialization=False
+    )  # As the real list is.
     is_listed, is_hit = (triplets[:, None] == listed).all(axis=2).any(axis=1), scores.ranks["graph"] < 5
     images = np.unique(truth.images[is_listed])
     expected = 100 * np.mean([is_hit[is_listed & (truth.images == image)].mean() for image in images])

@@ -131,9 +131,8 @@ def test_an_earlier_report_does_not_outlive_its_tables(cache, tmp_path):
     for name in ("training.svg", "notes.txt"):
         (tmp_path / name).write_text("mine")
     evaluate(cache, out=tmp_path, report=False)
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
-        [*TABLES, "run.json", "notes.txt", "training.svg", ".sbg", ".sbg-lock"]
-    )
+    names = {path.name for path in tmp_path.iterdir()} - {".sbg-lock"}  # Some versions of filelock delete it.
+    assert names == {*TABLES, "run.json", "notes.txt", "training.svg", ".sbg"}
 
 
 @pytest.mark.parametrize(

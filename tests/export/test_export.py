@@ -225,7 +225,7 @@ def test_only_an_earlier_export_is_replaced(toy_cache, tmp_path, format):
     torch.save({"predictions": []}, tmp_path / "out", _use_new_zipfile_serialization=False)
     with pytest.raises(UserError, match="was changed after sbg wrote it"):
         export(toy_cache, "none", tmp_path / "out", format=format)
-    assert torch.load(tmp_path / "out") == {"predictions": []}
+    assert torch.load(tmp_path / "out", weights_only=False) == {"predictions": []}
 
 
 @pytest.mark.parametrize("format", FORMATS)

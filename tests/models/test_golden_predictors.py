@@ -29,7 +29,7 @@ def folder(shared):
 
 @pytest.fixture(scope="module")
 def states(folder):
-    files = {name: torch.load(folder / f"{name}.pth", "cpu", weights_only=True) for name in VARIANTS[:4]}
+    files = {name: torch.load(folder / f"{name}.pth", "cpu", weights_only=False) for name in VARIANTS[:4]}
     return {
         name: {key.removeprefix("module."): value for key, value in file["model"].items()}
         for name, file in files.items()

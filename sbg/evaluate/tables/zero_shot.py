@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sbg.core.errors import UserError
+from sbg.core.weight_files import load_without_code
 from sbg.evaluate.results import Results
 
 
@@ -36,12 +37,13 @@ def with_zero_shot_list(results: Results, path: Path | str) -> Results:
 
 
 def _read_triplets(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        try:
-            triplets = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception:  # A damaged pickle can raise nearly anything.
-            triplets = None
-    if not isinstance(triplets, torch.Tensor) or triplets.shape[1:] != (3,):
+    try:
+        triplets = torch.as_tensor(load_without_code(path))
+    except OSError:
+        raise
+    except Exception:  # A damaged pickle can raise nearly anything.
+        triplets = None
+    if triplets is None or triplets.shape[1:] != (3,):
         raise UserError(
             f"{path} does not hold one tensor of shape (n, 3); give Scene-Graph-Benchmark's "
             "zeroshot_triplet.pytorch, or save rows of subject class, object class and predicate "

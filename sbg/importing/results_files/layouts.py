@@ -14,7 +14,7 @@ from sbg.cache_schema.part import Array
 from sbg.core.boxes import BoxFormat, to_corners
 from sbg.core.conventions import option
 from sbg.core.errors import CacheError
-from sbg.importing.results_files.torch_file import StandIn, load_torch_file
+from sbg.core.torch_file import StandIn, load_torch_file
 from sbg.importing.validation import Conventions
 
 T = TypeVar("T")

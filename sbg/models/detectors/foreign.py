@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sbg.core.errors import NO_YOLO, UserError
+from sbg.core.weight_files import load_without_code
 
 # A pickle of NumPy arrays calls only these names. NumPy 2 renamed `numpy.core` and still reads the old name.
 _ARRAY_GLOBALS = re.compile(
@@ -114,7 +115,7 @@ def _unpickle(path: Path) -> Any:
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         if path.suffix == ".pkl":
             return _ArrayUnpickler(file, encoding="latin1").load()
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return load_without_code(path)
 
 
 class _ArrayUnpickler(pickle.Unpickler):

@@ -57,6 +57,17 @@ def test_a_cut_file_is_named(tmp_path, name, share):
         read_foreign_weights(path)
 
 
+def test_a_whole_training_checkpoint_of_the_older_format_is_read(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5])
+    model(torch.rand(4, 3)).square().sum().backward()
+    optimizer.step()
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    SAVERS["old.pth"]({name: part.state_dict() for name, part in parts.items()}, tmp_path / "old.pth")
+    torch.testing.assert_close(read_foreign_weights(tmp_path / "old.pth").tensors, dict(model.state_dict()))
+
+
 @pytest.mark.parametrize("content", [[1, 2], {"model": None}, {"iteration": 3}])
 def test_a_file_without_a_state_dict_is_refused(tmp_path, content):
     torch.save(content, tmp_path / "other.pth")

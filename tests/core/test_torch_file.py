@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from sbg.core.torch_file import load_torch_file
 from sbg.importing import import_results
-from sbg.importing.results_files.torch_file import load_torch_file
 from support.forks import draw_images, write_results
 
 both_formats = pytest.mark.parametrize("zipped", [True, False])

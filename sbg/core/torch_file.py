@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sbg.cache_schema.part import Array
 from sbg.core.errors import CacheError
 
 _LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
@@ -62,6 +62,22 @@ def load_torch_file(path: Path) -> Any:
         raise CacheError(_DAMAGED) from None
 
 
+def load_older_format(path: Path) -> Any:
+    """Return the plain contents of a file in the older format, with arrays for the tensors in dictionaries.
+
+    Raises:
+        pickle.UnpicklingError: If the file names a custom class or function.
+    """
+
+    def with_arrays(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_arrays(item) for key, item in value.items()}
+        return np.asarray(value) if isinstance(value, _Tensor) else value
+
+    with path.open("rb") as file:
+        return with_arrays(_load_legacy(path, file, allows_stand_ins=False))
+
+
 class StandIn:
     """A substitute for a class that the file names, such as `BoxList`. It only holds the attributes."""
 
@@ -100,7 +116,7 @@ class _Tensor:
     def dtype(self) -> np.dtype:
         return self.storage.dtype
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         storage, steps = self.storage, zip(self.shape, self.strides, strict=True)
         span = 1 + sum((length - 1) * stride for length, stride in steps) if all(self.shape) else 0
         if span and (
@@ -137,7 +153,7 @@ class _PickledArray:
         _, self.shape, kind, self._is_fortran, self._data = state
         self.dtype = np.dtype(kind.code)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.frombuffer(self._data, self.dtype).reshape(
             self.shape, order="F" if self._is_fortran else "C"
         )
@@ -146,9 +162,9 @@ class _PickledArray:
 class _Unpickler(pickle.Unpickler):
     """An unpickler that collects the storages by key. The caller fills in where each storage starts."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
+    def __init__(self, file: IO[bytes], path: Path, allows_stand_ins: bool = True) -> None:
         super().__init__(file)
-        self._path = path
+        self._path, self._allows_stand_ins = path, allows_stand_ins
         self.storages: dict[str, _Storage] = {}
 
     def persistent_load(self, reference: Any) -> _Storage:
@@ -171,11 +187,14 @@ class _Unpickler(pickle.Unpickler):
             ("numpy", "dtype"): _PickledType,
             ("numpy", "_reconstruct"): _PickledArray,
             ("numpy", "scalar"): lambda kind, data: np.frombuffer(data, kind.code).item(),
+            ("collections", "Counter"): dict,
             ("collections", "OrderedDict"): OrderedDict,
             ("_codecs", "encode"): lambda text, _: text.encode("latin1"),
             **{(builtins, "set"): set for builtins in ("builtins", "__builtin__")},
             **{(builtins, "bytes"): lambda: b"" for builtins in ("builtins", "__builtin__")},
         }
+        if (package, name) not in replacements and not self._allows_stand_ins:
+            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
         return replacements.get((package, name)) or type(f"{module}.{name}", (StandIn,), {})
 
 
@@ -198,11 +217,11 @@ def _load_zip(path: Path, file: IO[bytes]) -> Any:
     return contents
 
 
-def _load_legacy(path: Path, file: IO[bytes]) -> Any:
+def _load_legacy(path: Path, file: IO[bytes], allows_stand_ins: bool = True) -> Any:
     """Five pickles come first. Then each storage follows, after eight bytes that hold its length."""
     for _ in ("magic number", "protocol", "system"):
         _Unpickler(file, path).load()
-    unpickler = _Unpickler(file, path)
+    unpickler = _Unpickler(file, path, allows_stand_ins)
     contents, keys = unpickler.load(), _Unpickler(file, path).load()
     end = file.tell()
     for storage in map(unpickler.storages.pop, keys):
