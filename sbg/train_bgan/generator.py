@@ -160,7 +160,8 @@ class Generator(Correction, nn.Module, ABC):
 
     @property
     def feature_arrays(self) -> frozenset[str]:  # type: ignore[override]
-        reads_no_features = self.recipe.region == "none" or (self.header and not self.header.feature_width)
+        has_no_width = self.header is not None and not self.header.feature_width
+        reads_no_features = self.recipe.region == "none" or has_no_width
         return frozenset() if reads_no_features else frozenset({f"{self.recipe.region}_features"})
 
     @property  # type: ignore[misc]
@@ -174,9 +175,12 @@ class Generator(Correction, nn.Module, ABC):
     forward = Correction.score_image
 
     def score(self, pairs: Pairs) -> Tensor:
-        if self._memo_key not in pairs.memo or torch.compiler.is_compiling():
-            pairs.memo[self._memo_key] = self._predictions(pairs)
-        scores, totals, predictions = pairs.memo[self._memo_key]
+        if torch.compiler.is_compiling():
+            scores, totals, predictions = self._predictions(pairs)
+        else:
+            if self._memo_key not in pairs.memo:
+                pairs.memo[self._memo_key] = self._predictions(pairs)
+            scores, totals, predictions = pairs.memo[self._memo_key]
         if not predictions:
             return scores[:, self.header.has_background :]
         corrected = torch.cat([self.correct(prediction) for prediction in predictions]).mul_(totals)

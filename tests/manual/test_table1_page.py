@@ -9,7 +9,8 @@ from tests.models.checkpoint.random_checkpoints import write_run
 
 @pytest.mark.acceptance
 def test_the_commands_give_a_table(tmp_path):
-    write_scenes(tmp_path / "vg150", train=20, val=5, test=5)
+    # A random detector seldom finds both objects of a relation, and the generator needs a few such pairs.
+    write_scenes(tmp_path / "vg150", train=200, val=5, test=5)
     for task in ("predcls", "sgcls", "sgdet"):
         write_run(tmp_path / f"checkpoints/vctree-{task}", "vctree", task)
     commands = code_blocks("docs/guides/checkpoints.md")[0].replace("motif vctree transformer", "vctree")

@@ -57,7 +57,12 @@ def test_a_new_project_names_its_default(sbg, options, backbone):
         ("resnet1800", (), "timm has no backbone"),
         ("resnet18.no_such_tag", (), "timm has no backbone"),
         ("inception_v3", (), "boxes would be read in the wrong place"),
-        ("mambaout_femto", (), "channels last"),
+        pytest.param(
+            "mambaout_femto",
+            (),
+            "channels last",
+            marks=pytest.mark.skipif(not timm.is_model("mambaout_femto"), reason="this timm has no MambaOut"),
+        ),
         ("swin_tiny_patch4_window7_224", (), "one size only"),
         (SMALLEST, ("--detector", "detectron2"), "not convolutional"),
     ],
@@ -143,7 +148,11 @@ def test_a_box_and_the_box_inside_it_get_anchors_of_their_own():
 def test_from_init_to_a_table_and_a_graph(sbg, task):
     sbg("init", write_scenes(Path("data"), 16, 4, 4), "--task", task, "--backbone", SMALLEST)
     if task == "sgdet":
-        assert "too weak to build on" in sbg("train-detector", "--iterations", 1)
+        # What an untrained head finds depends on timm's random weights, which differ between its versions.
+        output = sbg("train-detector", "--iterations", 1)
+        assert ("too weak to build on" in output) == (
+            float(re.search(r"both objects of (\S+)%", output)[1]) < 10
+        )
         output = sbg("train-detector", "--iterations", 100, "--force")
         assert float(re.search(r"both objects of (\S+)%", output)[1]) > 30
         assert "too weak" not in output
