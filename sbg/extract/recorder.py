@@ -16,9 +16,8 @@ from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.record import convert_array, image_seed
 from sbg.datasets import Scene, read_image
 from sbg.models.detectors.base import Detector, PreprocessedImage, Size
-from sbg.models.model import Objects, SceneGraphModel
+from sbg.models.model import Objects, SceneGraphModel, best_pairs
 from sbg.models.sampling import relations_among, sample_detected_pairs, sample_pairs
-from sbg.models.scoring import score_in_chunks
 from sbg.settings import ExtractSettings
 
 _COMPARED_PAIRS = 256
@@ -152,14 +151,16 @@ class Recorder:
         model, source = self._model, self._header.feature_source
         pairs, chosen = choose_pairs(model, scene, objects, coverage)
         arrays: dict[str, Any] = dict(chosen)
-        keep_best = self._options.keep_best if coverage == "best" else None
         try:
             with self._precision(is_mixed):
-                scored = score_in_chunks(model, objects, pairs, source, self._as_stored, keep_best)
+                logits, features = model.score_pairs(objects, pairs, source, self._as_stored)
         except CacheError as error:
             raise CacheError(f"image {scene.image_id}: {error}") from None
+        if coverage == "best" and (count := self._options.keep_best):
+            kept, arrays["dropped_bounds"] = best_pairs(logits, pairs, objects.scores, count)
+            pairs, logits, features = pairs[kept], logits[kept], features[kept.cpu()]
         if self._header.feature_width:
-            arrays["union_features"] = scored.features.numpy()
+            arrays["union_features"] = features.numpy()
             if self._options.image_features:
                 arrays["image_features"] = self._project(model.image_feature(image, maps, source))
         return make_record(
@@ -170,18 +171,14 @@ class Recorder:
             scores=objects.scores,
             object_sources=None if model.scored_task == "sgdet" else scene.visible_rows,
             context_labels=objects.context_labels,
-            pairs=scored.pairs,
-            logits=scored.logits,
-            dropped_bounds=scored.dropped_bounds,
+            pairs=pairs,
+            logits=logits,
             copy=False,
             **arrays,
         )
 
     def _as_stored(self, features: Tensor) -> Tensor:
-        """Project one chunk of features, and return it as float16 on the CPU.
-
-        Doing this chunk by chunk means that the full features of an image are never in memory at once.
-        """
+        """Project one chunk of features, and return it as float16 on the CPU."""
         if not self._header.feature_width:
             return torch.empty(len(features), 0)
         with torch.autocast(self._model.device.type, enabled=False):

@@ -1,6 +1,6 @@
 """A frozen detector and a relation model, used one image at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -23,7 +23,7 @@ from sbg.settings import Task
 
 FeatureSource = Literal["model", "backbone"]
 
-_PAIRS_PER_CHUNK = 1024
+_PAIRS_PER_CHUNK, _PAIRS_PER_GPU_CHUNK = 1024, 8192
 
 
 @dataclass(frozen=True)
@@ -269,7 +269,11 @@ class SceneGraphModel(nn.Module):
 
     @torch.no_grad()
     def score_pairs(
-        self, objects: Objects, pairs: Tensor, source: FeatureSource = "model"
+        self,
+        objects: Objects,
+        pairs: Tensor,
+        source: FeatureSource = "model",
+        compact: Callable[[Tensor], Tensor] = lambda features: features,
     ) -> tuple[Tensor, Tensor]:
         """Compute the relation logits and the union features of pairs of objects.
 
@@ -278,28 +282,32 @@ class SceneGraphModel(nn.Module):
             pairs: (n, 2) the indices of each pair's subject and object, as `candidate_pairs` returns them.
             source: Which union features to return. "model" gives the relation model's. "backbone" gives
                 averages of the frozen feature maps over a few cells of the union box.
+            compact: A function that reduces the union features of some pairs to what is kept. The pairs are
+                scored in chunks, because 1,000 boxes make a million pairs, and a feature takes up to 25 KB.
 
         Returns:
             The (n, P + 1) logits, with the background in column 0, and the (n, `feature_width(source)`) union
-                features. Both are in the order of `pairs`.
+                features after `compact`. Both are in the order of `pairs`.
 
         Raises:
             UserError: If `source` is "backbone" and the detector has no backbone.
         """
         logits = torch.empty(len(pairs), self.config.num_predicates, device=self.device)
-        features = torch.empty(len(pairs), self.feature_width(source), device=self.device)
+        no_rows = compact(torch.empty(0, self.feature_width(source), device=self.device))
+        features = no_rows.new_empty(len(pairs), no_rows.shape[1])
         if objects.encoded is None or not len(pairs):
             return logits, features
         batch, context = objects.encoded
         pairs = pairs.to(self.device, torch.long)
+        size = _PAIRS_PER_GPU_CHUNK if pairs.is_cuda else _PAIRS_PER_CHUNK
         # Pairs that share a union box go into one chunk, where it is pooled once.
-        for rows in union_keys(batch.boxes, pairs).argsort(stable=True).split(_PAIRS_PER_CHUNK):
+        for rows in union_keys(batch.boxes, pairs).argsort(stable=True).split(size):
             scored, union = self.relation.score(batch, context, pairs[rows])
             if source == "backbone":
                 pool = partial(self.average_maps, grid=backbone_grid(self.detector))
                 distinct, indices = pool_unions(batch, pairs[rows], pool)
                 union = distinct[indices]
-            logits[rows], features[rows] = scored.float(), union.float()
+            logits[rows], features[rows.to(features.device)] = scored.float(), compact(union.float())
         return logits, features
 
     @torch.no_grad()
@@ -333,6 +341,25 @@ class SceneGraphModel(nn.Module):
                 "the model has a backbone but no detector, so it needs boxes; "
                 "give boxes, or run `sbg train-detector` and then train a model for sgdet"
             )
+
+
+def no_features(features: Tensor) -> Tensor:
+    return features.new_empty(len(features), 0)
+
+
+def best_pairs(logits: Tensor, pairs: Tensor, object_scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Select the `count` pairs with the best triplet scores.
+
+    A NaN counts as the best score, so that its pair is kept and a later check can find it.
+
+    Returns:
+        The indices of the selected pairs in ascending order, and (P,) each predicate's best triplet score
+            among the other pairs.
+    """
+    scores = logits.softmax(dim=1)[:, 1:] * object_scores[pairs].prod(dim=1, keepdim=True)
+    order = scores.amax(dim=1).argsort(descending=True, stable=True)
+    dropped = torch.cat([scores[order[count:]], scores.new_zeros(1, scores.shape[1])])
+    return order[:count].sort().values, dropped.amax(dim=0)
 
 
 def overlapping(pairs: Tensor, boxes: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from sbg.metrics.scorer import score_pairs
 from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
 from sbg.models.detectors.base import rows_by_shape
 from sbg.models.detectors.matched import MatchedDetector
-from sbg.models.scoring import no_features, score_in_chunks
+from sbg.models.model import no_features
 from sbg.pairs import Layout, Pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores, checked_size
 from sbg.predict.images import ImageLike, rgb_image
@@ -331,7 +331,7 @@ class Predictor:
         source: FeatureSource = generator.header.feature_source if generator else "model"
         reads_features = generator is not None and "union_features" in generator.feature_arrays
         compact = generator.project_union_features if generator and reads_features else no_features
-        _, logits, features, _ = score_in_chunks(model, objects, pairs, source, compact)
+        logits, features = model.score_pairs(objects, pairs, source, compact)
         uncorrected = logits.softmax(dim=1)[:, 1:]
         if not uncorrected.isfinite().all():
             raise UserError(

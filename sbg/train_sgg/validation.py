@@ -11,8 +11,7 @@ from sbg.corrections import Uncorrected
 from sbg.datasets import Scene
 from sbg.evaluate import score_parts
 from sbg.metrics.tallies import DEFAULT_DEPTH
-from sbg.models.model import SceneGraphModel
-from sbg.models.scoring import score_in_chunks
+from sbg.models.model import SceneGraphModel, best_pairs, no_features
 from sbg.train_sgg.examples import Examples, View
 from sbg.train_sgg.method import Method
 from sbg.train_sgg.objective import batch_loss
@@ -50,17 +49,17 @@ def _record(model: SceneGraphModel, header: Header, view: View) -> Part:
         boxes=None if model.task == "sgdet" else boxes,
         labels=labels if model.task == "predcls" else None,
     )
-    # Only the best pairs can count for R@100, and keeping all pairs can take gigabytes.
-    pairs, logits, *_ = score_in_chunks(
-        model, objects, model.candidate_pairs(objects), keep_best=DEFAULT_DEPTH
-    )
+    pairs = model.candidate_pairs(objects)
+    logits, _ = model.score_pairs(objects, pairs, compact=no_features)
+    # Only the best pairs can count for R@100, and keeping all pairs of several images can take gigabytes.
+    kept, _ = best_pairs(logits, pairs, objects.scores, DEFAULT_DEPTH)
     return make_record(
         header,
         **scene.annotated_image().record_fields(),
         boxes=objects.boxes,
         labels=objects.labels,
         scores=objects.scores,
-        pairs=pairs,
-        logits=logits,
-        pair_labels=np.zeros(len(pairs), dtype=np.int32),
+        pairs=pairs[kept],
+        logits=logits[kept],
+        pair_labels=np.zeros(len(kept), dtype=np.int32),
     )

@@ -13,8 +13,8 @@ from sbg.cache_schema import Part
 from sbg.datasets import load_dataset, read_image
 from sbg.extract import probes
 from sbg.extract.recorder import Recorder, batch_rows
-from sbg.models import SceneGraphModel, load_model
-from sbg.models.scoring import best_pairs
+from sbg.models import RelationModel, SceneGraphModel, load_model
+from sbg.models.model import best_pairs
 from sbg.settings import ExtractSettings
 from support.toy_outputs import folder_contents
 
@@ -217,15 +217,15 @@ def test_a_disk_that_is_too_small_is_refused_first(project, refused, monkeypatch
 def test_a_bad_value_stops_extraction_and_names_the_image(
     project, refused, monkeypatch, model_and_scenes, output, value, cause
 ):
-    score_pairs, calls = SceneGraphModel.score_pairs, []
+    score, calls = RelationModel.score, []
 
     def spoilt(*arguments):
-        calls.append(score_pairs(*arguments))
+        calls.append(score(*arguments))
         if len(calls) == 6:
             calls[-1][output][0, 0] = value
         return calls[-1]
 
-    monkeypatch.setattr(SceneGraphModel, "score_pairs", spoilt)
+    monkeypatch.setattr(RelationModel, "score", spoilt)
     line = refused(*EXTRACT_TEST)
     assert cause in line
     assert f"image {model_and_scenes[1][5].image_id}:" in line

@@ -70,6 +70,13 @@ def test_chunks_and_shared_unions_equal_one_pair_at_a_time(features, source, mon
     for found, expected in zip(together, zip(*singly, strict=True), strict=True):
         torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
 
+    sizes = []
+    _, kept = model.score_pairs(
+        objects, pairs, source, lambda full: sizes.append(len(full)) or full[:, :3].half()
+    )
+    assert torch.equal(kept, together[1][:, :3].half())
+    assert max(sizes) == 7
+
 
 def test_pairs_with_one_key_have_one_union_box_and_both_directions_have_one_key():
     boxes = (random_boxes(12)[0] / 40).round()
