@@ -9,7 +9,7 @@ import numpy as np
 from sbg.cache_schema import Cache, Lineage
 from sbg.core.console import note
 from sbg.core.errors import UserError
-from sbg.project.inputs import DataInput, Input, cache_inputs, data_inputs, file_inputs, present_digest
+from sbg.project.inputs import Input, cache_inputs, present_digest, project_inputs
 from sbg.project.output import Output
 from sbg.project.project import Project
 from sbg.project.records import is_own_cache
@@ -54,14 +54,13 @@ def why_out_of_date(
     if (lineage := output.lineage) is None:
         return None
     cached = cache_inputs(project) if lineage.splits or lineage.generators else []
-    inputs = [*cached, *data_inputs(), *file_inputs(), *output.further_inputs]
-    changed = _changed_input(project, lineage, inputs)
-    if isinstance(changed, DataInput) and stage.place_entry and _is_of_other_data(project, output):
+    changed = _changed_input(project, lineage, [*cached, *project_inputs(project), *output.further_inputs])
+    if changed and changed.is_data and stage.place_entry and _is_of_other_data(project, output):
         made = "extracted from" if stage is CACHE else "trained on"
         return _foreign(project, stage, output, f"it was {made} another data set")
     cause = _changed_setting(project, stage, output, is_asked_for) or output.flaw
     if changed and not cause:
-        cause = changed.describe_change(project, output.images())
+        cause = changed.describe_change(output.images())
     return out_of_date(project, stage, output, cause, is_asked_for) if cause else None
 
 
@@ -147,9 +146,9 @@ def current_cache(project: Project) -> Cache:
 def changed_data(project: Project, lineage: Lineage) -> str | None:
     """Describe what has changed in the data set since `lineage` was recorded, or return None."""
     output = MODEL.upgraded(project, Output("", (), lineage))
-    inputs = [source for source in (*data_inputs(), *output.further_inputs) if isinstance(source, DataInput)]
+    inputs = [source for source in (*project_inputs(project), *output.further_inputs) if source.is_data]
     changed = _changed_input(project, lineage, inputs)
-    return changed.describe_change(project, lineage.fitted_on) if changed else None
+    return changed.describe_change(lineage.fitted_on) if changed else None
 
 
 def _changed_input(project: Project, lineage: Lineage, inputs: Iterable[Input]) -> Input | None:

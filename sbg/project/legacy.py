@@ -7,7 +7,7 @@ blocks of the file.
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,15 @@ from sbg.core.digests import digest
 from sbg.core.weight_files import DETECTOR_KEY, MODEL_KEY, read_metadata, tensors_digest
 from sbg.datasets import SPLITS, Dataset, Scene, fingerprint
 from sbg.datasets.splits import validation_sample
-from sbg.project.inputs import DETECTOR_IMAGES, DataInput, GroundTruth, ImageFiles, Input, Names, scenes_of
+from sbg.project.inputs import (
+    DETECTOR_IMAGES,
+    Input,
+    data_files,
+    ground_truth,
+    has_image_files,
+    image_files,
+    scenes_of,
+)
 from sbg.project.output import Output
 from sbg.project.project import Project, recorded_entries
 from sbg.settings import NO_DEBIASING, DataSettings, Settings
@@ -42,7 +50,9 @@ def upgraded_output(project: Project, output: Output, entries: Sequence[str]) ->
         unattributed = _split_options(output.content)
     elif isinstance(output.content, dict):
         unattributed = _model_options(project, output.content)
-    return replace(output, lineage=lineage, unattributed=unattributed, further_inputs=_inputs(lineage))
+    return replace(
+        output, lineage=lineage, unattributed=unattributed, further_inputs=_inputs(project, lineage)
+    )
 
 
 def upgraded_lineage(project: Project, lineage: Lineage) -> Lineage:
@@ -84,7 +94,7 @@ def detector_lineage(training: dict[str, Any], owner: str | None) -> Lineage:
     return Lineage(
         settings={"data.flip": training.get("flip", False), "data.exif": "raw"},
         overridden={"data.exif": None},
-        inputs={_Version1Split(DETECTOR_IMAGES).key: training["data"]},
+        inputs={f"v1 {DETECTOR_IMAGES}": training["data"]},
         owner=owner,
     )
 
@@ -118,11 +128,10 @@ def model_lineage(project: Project, path: Path, header: dict[str, Any]) -> Linea
         resolved["detector.backbone"] = detector["name"]
     if is_bare or detector["kind"] == "none":
         chosen["detector.kind"] = "torchvision" if is_bare else "none"
-    inputs = {Names(kind).key: digest(header[kind]) for kind in ("classes", "predicates")}
-    inputs[_Version1Split("train").key] = data["train"]
-    inputs[_Version1Split("val", recipe["validation_images"]).key] = data["val"]
+    inputs = {kind: digest(header[kind]) for kind in ("classes", "predicates")}
+    inputs |= {"v1 train": data["train"], f"v1 val {recipe['validation_images']}": data["val"]}
     if chosen.get("detector.weights"):
-        inputs[_Version1Detector().key] = tensors_digest(path, "detector.")
+        inputs["v1 detector.weights"] = tensors_digest(path, "detector.")
     return Lineage(settings=chosen | _only_set_entries(project, resolved), inputs=inputs)
 
 
@@ -146,12 +155,10 @@ def cache_lineage(header: Header) -> Lineage | None:
         return _with_debias_entry(header.lineage)
     if not {"model", "data"} <= header.fingerprints.keys():
         return None
-    inputs = {Names(kind).key: digest(getattr(header, kind)) for kind in ("classes", "predicates")}
-    inputs |= {
-        _Version1Split("all").key: header.fingerprints["data"],
-        _Version1Model().key: header.fingerprints["model"],
-    }
-    return Lineage(inputs=inputs)
+    inputs = {kind: digest(getattr(header, kind)) for kind in ("classes", "predicates")}
+    return Lineage(
+        inputs=inputs | {"v1 all": header.fingerprints["data"], "v1 model": header.fingerprints["model"]}
+    )
 
 
 def _split_options(manifest: Manifest) -> dict[str, Any]:
@@ -165,19 +172,16 @@ def _split_options(manifest: Manifest) -> dict[str, Any]:
     return options | ({"extract.keep_best": None} if manifest.coverage == "all" else {})
 
 
-def _inputs(lineage: Lineage) -> list[Input]:
+def _inputs(project: Project, lineage: Lineage) -> list[Input]:
     """Return the inputs of earlier releases that `lineage` may hold."""
+    splits, kinds = (DETECTOR_IMAGES, *SPLITS), ("images", "annotations", "pictures")
     limits = [int(key.split()[2]) for key in lineage.inputs if key.startswith("v1 val ")]
     return [
-        *(
-            _OrderedSplit(images, kind)
-            for images in (DETECTOR_IMAGES, *SPLITS)
-            for kind in ("images", "annotations", "pictures")
-        ),
-        *(_Version1Split(images) for images in (DETECTOR_IMAGES, "train", "all")),
-        *(_Version1Split("val", limit) for limit in limits),
-        _Version1Detector(),
-        _Version1Model(),
+        *(_ordered_split(project, images, kind) for images in splits for kind in kinds),
+        *(_version_1_split(project, images) for images in (DETECTOR_IMAGES, "train", "all")),
+        *(_version_1_split(project, "val", limit) for limit in limits),
+        _version_1_detector(project),
+        _version_1_model(project),
     ]
 
 
@@ -190,100 +194,78 @@ def _only_set_entries(project: Project, resolved: dict[str, Any]) -> dict[str, A
     return {entry: value for entry, value in resolved.items() if project.entries[entry] is not None}
 
 
-@dataclass(frozen=True)
-class _OrderedSplit(DataInput):
-    """The ids, the annotations or the sampled image files of a split, as versions 2 and 3 digested them."""
+def _ordered_split(project: Project, images: str, kind: str) -> Input:
+    """Return a split's ids, annotations or sampled image files, as versions 2 and 3 digested them."""
+    key = f"{images} {kind}"
 
-    images: str
-    kind: str
+    def compute(dataset: Dataset) -> str:
+        scenes = scenes_of(dataset, images)
+        if kind == "images":
+            return digest([scene.image_id for scene in scenes])
+        if kind == "pictures":
+            return digest(_sampled_digests(scenes))
+        if images == DETECTOR_IMAGES:
+            scenes = [replace(scene, relations=scene.relations[:0]) for scene in scenes]
+        return fingerprint(scenes)
 
-    @property
-    def key(self) -> str:
-        return f"{self.images} {self.kind}"
+    def present() -> str | None:
+        is_here = kind != "pictures" or has_image_files(project, images)
+        return project.data.remembered(key, compute) if project.data and is_here else None
 
-    def digest(self, project: Project) -> str | None:
-        if project.data is None or (
-            self.kind == "pictures" and not ImageFiles(self.images).are_here(project)
-        ):
-            return None
-        return project.data.remembered(self.key, self._compute)
-
-    def describe_change(self, project: Project, known: ImageDigests) -> str:
-        if self.kind == "pictures":
-            return ImageFiles(self.images).describe_change(project, known[:0])
-        change = GroundTruth(self.images).describe_change(project, known)
+    def describe_change(known: ImageDigests) -> str:
+        if kind == "pictures":
+            return image_files(project, images).describe_change(known[:0])
+        change = ground_truth(project, images).describe_change(known)
         has_no_record = project.settings.require_data().image_digests is None
-        if has_no_record and known[:, 1].any() and not ImageFiles(self.images).are_here(project):
+        if has_no_record and known[:, 1].any() and not has_image_files(project, images):
             return (
                 f"{change}, or duplicate images were not recognised because the image files are missing "
                 "(in that case, put the files back)"
             )
         return change
 
-    def _compute(self, dataset: Dataset) -> str:
-        scenes = scenes_of(dataset, self.images)
-        if self.kind == "images":
-            return digest([scene.image_id for scene in scenes])
-        if self.kind == "pictures":
-            return digest(_sampled_digests(scenes))
-        is_detector = self.images == DETECTOR_IMAGES
-        return fingerprint(
-            replace(scene, relations=scene.relations[:0]) if is_detector else scene for scene in scenes
-        )
+    return Input(key, present, describe_change, is_data=True)
 
 
-@dataclass(frozen=True)
-class _Version1Split(DataInput):
-    """The annotations of one split, or of `all` splits, including duplicate images."""
+def _version_1_split(project: Project, images: str, limit: int | None = None) -> Input:
+    """Return the annotations of one split, or of `all` splits, including duplicate images."""
+    key = f"v1 {images}" + ("" if limit is None else f" {limit}")
 
-    images: str
-    limit: int | None = None
+    def compute(_: Dataset) -> str:
+        dataset = project.require_data().with_copies
+        if images == "all":
+            return digest({split: fingerprint(scenes_of(dataset, split)) for split in dataset.splits})
+        scenes = scenes_of(dataset, images)
+        return fingerprint(scenes if limit is None else validation_sample(scenes, limit))
 
-    @property
-    def key(self) -> str:
-        return f"v1 {self.images}" + ("" if self.limit is None else f" {self.limit}")
-
-    def digest(self, project: Project) -> str | None:
-        data = project.data
-        return data.remembered(self.key, lambda _: self._compute(data.with_copies)) if data else None
-
-    def describe_change(self, project: Project, known: ImageDigests) -> str:
-        files = " or ".join(project.require_data().summary.files)
+    def describe_change(_: ImageDigests) -> str:
         return (
-            f"the annotations or splits in {files} have changed, "
+            f"the annotations or splits in {data_files(project)} have changed, "
             "or the splits held duplicate images when this output was made"
         )
 
-    def _compute(self, dataset: Dataset) -> str:
-        if self.images == "all":
-            return digest({split: fingerprint(scenes_of(dataset, split)) for split in dataset.splits})
-        scenes = scenes_of(dataset, self.images)
-        return fingerprint(scenes if self.limit is None else validation_sample(scenes, self.limit))
+    data = project.data
+    return Input(key, lambda: data.remembered(key, compute) if data else None, describe_change, is_data=True)
 
 
-class _Version1Detector(Input):
-    """The tensors of the detector that a model was trained on."""
-
-    key = "v1 detector.weights"
-
-    def digest(self, project: Project) -> str | None:
-        path = project.settings.detector.weights
-        return tensors_digest(path) if path and read_metadata(path, DETECTOR_KEY) else None
-
-    def describe_change(self, project: Project, known: ImageDigests) -> str:
-        return f"{project.settings.detector.weights} has changed"
+def _version_1_detector(project: Project) -> Input:
+    """Return the tensors of the detector that a model was trained on."""
+    path = project.settings.detector.weights
+    return Input(
+        "v1 detector.weights",
+        lambda: tensors_digest(path) if path and read_metadata(path, DETECTOR_KEY) else None,
+        lambda _: f"{path} has changed",
+    )
 
 
-class _Version1Model(Input):
-    """The fingerprint of the model as this release runs it.
+def _version_1_model(project: Project) -> Input:
+    """Return the fingerprint of the model as this release runs it.
 
     Version 1 ran some checkpoints of forks wrongly, so the fingerprint can differ for an unchanged file.
     """
+    model = project.settings.model
 
-    key = "v1 model"
-
-    def digest(self, project: Project) -> str | None:
-        model = project.settings.model
+    def present() -> str | None:
         if not project.is_here(model.checkpoint or model.weights):
             return None
         from sbg.models import load_model, load_weights  # torchvision is slow to import
@@ -294,10 +276,9 @@ class _Version1Model(Input):
         names = project.cache.header if project.cache else project.data and project.data.summary
         return load_model(project.settings, *((names.classes, names.predicates) if names else ())).fingerprint
 
-    def describe_change(self, project: Project, known: ImageDigests) -> str:
-        if checkpoint := project.settings.model.checkpoint:
-            return f"{checkpoint} holds a different model now, or an earlier sbg misread it"
-        return f"{project.settings.model.weights} holds a different model now"
+    change = f"{model.checkpoint or model.weights} holds a different model now"
+    other_cause = ", or an earlier sbg misread it" if model.checkpoint else ""
+    return Input("v1 model", present, lambda _: change + other_cause)
 
 
 def _sampled_digests(scenes: Sequence[Scene]) -> list[int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sbg.cache_schema import Lineage
 from sbg.datasets import image_digests
-from sbg.project.inputs import DETECTOR_IMAGES, NamedFile, present_digest, scenes_of
+from sbg.project.inputs import DETECTOR_IMAGES, named_file, present_digest, scenes_of
 from sbg.project.project import FILE_ENTRIES, Project
 from sbg.project.records import detector_owner, read_detector_lineage, read_model_lineage
 from sbg.project.stages import CACHE, DETECTOR, MODEL, Stage
@@ -16,7 +16,7 @@ def record(project: Project, stage: Stage, name: str = "", further_entries: Sequ
     conditional = (entry for entry, applies in stage.settings_if.items() if applies(project, name))
     used = {entry: project.entries[entry] for entry in (*stage.settings, *conditional, *further_entries)}
     in_file = project.settings.overridden
-    files = (NamedFile(entry) for entry in further_entries if entry in FILE_ENTRIES)
+    files = (named_file(project, entry) for entry in further_entries if entry in FILE_ENTRIES)
     digests = {
         source.key: present_digest(project, source) for source in (*stage.inputs(project, name), *files)
     }

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from sbg.project import finding, legacy
 from sbg.project.inputs import (
     DETECTOR_IMAGES,
-    CachedGenerator,
-    GroundTruth,
-    ImageFiles,
     Input,
-    NamedFile,
-    Names,
+    generator_inputs,
+    ground_truth,
+    image_files,
+    named_file,
+    names,
 )
 from sbg.project.output import Output
 from sbg.project.project import Project
@@ -94,27 +94,34 @@ def _states_rotation(reads_pixels: Callable[[Project], bool]) -> Condition:
     return lambda project, _: reads_pixels(project) and project.require_data().summary.exif is not None
 
 
-def _split_inputs(images: str, with_files: bool) -> list[Input]:
-    return [GroundTruth(images), *([ImageFiles(images)] if with_files else [])]
+def _split_inputs(project: Project, images: str, with_files: bool) -> list[Input]:
+    return [ground_truth(project, images), *([image_files(project, images)] if with_files else [])]
+
+
+def _detector_inputs(project: Project, _: str) -> Iterable[Input]:
+    yield names(project, "classes")
+    yield from _split_inputs(project, DETECTOR_IMAGES, with_files=True)
+    yield named_file(project, "detector.config")
 
 
 def _model_inputs(project: Project, _: str) -> Iterable[Input]:
-    yield from (Names("classes"), Names("predicates"), NamedFile("model.word_vectors"))
+    yield from (names(project, kind) for kind in ("classes", "predicates"))
+    yield named_file(project, "model.word_vectors")
     for split in ("train", "val"):
-        yield from _split_inputs(split, _model_reads_pixels(project))
+        yield from _split_inputs(project, split, _model_reads_pixels(project))
     if _has_detector(project):
-        yield from (NamedFile("detector.weights"), NamedFile("detector.config"))
+        yield from (named_file(project, "detector.weights"), named_file(project, "detector.config"))
 
 
 def _cache_inputs(project: Project, _: str) -> Iterable[Input]:
     """Yield the inputs of a cache. Its tables are counted on train, so that split is an input."""
-    yield from (Names("classes"), Names("predicates"), GroundTruth("train"))
+    yield from (names(project, "classes"), names(project, "predicates"), ground_truth(project, "train"))
     if project.settings.model.checkpoint:
-        yield from (NamedFile("model.checkpoint"), NamedFile("model.checkpoint_config"))
+        yield from (named_file(project, "model.checkpoint"), named_file(project, "model.checkpoint_config"))
     else:
-        yield NamedFile("model.weights")
+        yield named_file(project, "model.weights")
     if _has_hub_detector(project):
-        yield NamedFile("detector.weights")
+        yield named_file(project, "detector.weights")
 
 
 _EXTRACT_OPTIONS = (
@@ -133,11 +140,7 @@ DETECTOR = Stage(
         "data.flip",
     ),
     settings_if={"data.exif": _states_rotation(lambda project: True)},
-    inputs=lambda project, _: [
-        Names("classes"),
-        *_split_inputs(DETECTOR_IMAGES, True),
-        NamedFile("detector.config"),
-    ],
+    inputs=_detector_inputs,
     options=("train.seed",),
     place_entry="detector.weights",
 )
@@ -178,16 +181,12 @@ SPLIT = Stage(
         "data.exif": _states_rotation(_extraction_reads_pixels),
         "data.allow_overlap": lambda project, _: bool(project.entries["data.allow_overlap"]),
     },
-    inputs=lambda project, split: _split_inputs(split, _extraction_reads_pixels(project)),
+    inputs=lambda project, split: _split_inputs(project, split, _extraction_reads_pixels(project)),
     options=_EXTRACT_OPTIONS,
 )
 # A generator and the results record the splits that they used, with the inputs of those splits. They do so
 # themselves, because stages 2 and 3 also run without a project. [bgan] is compared in `generators.py`.
 GENERATOR = Stage(finding.generators, is_costly=False)
-RESULTS = Stage(
-    finding.results_on_test,
-    inputs=lambda project, _: map(CachedGenerator, project.cache.generator_names() if project.cache else ()),
-    is_costly=False,
-)
+RESULTS = Stage(finding.results_on_test, inputs=lambda project, _: generator_inputs(project), is_costly=False)
 
 STAGES = (DETECTOR, MODEL, CACHE, SPLIT, GENERATOR, RESULTS)

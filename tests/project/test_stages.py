@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sbg.cache_schema import Lineage
-from sbg.project.inputs import CachedSplit
+from sbg.project.inputs import cached_split
 from sbg.project.lineages import record
 from sbg.project.output import Output
 from sbg.project.stages import MODEL, STAGES, Stage
@@ -33,7 +33,10 @@ def test_run_makes_a_new_stage_when_it_is_missing_or_out_of_date(album, sbg, mon
         made.append(file.write_text(record(request.project, stage).model_dump_json()))
 
     stage = Stage(
-        find, settings=["extract.batch_size"], inputs=lambda *_: [CachedSplit("test")], is_costly=False
+        find,
+        settings=["extract.batch_size"],
+        inputs=lambda project, _: [cached_split(project, "test")],
+        is_costly=False,
     )
     monkeypatch.setitem(MAKERS, stage, make)
     monkeypatch.setattr("sbg.run.STAGES", (*STAGES, stage))
