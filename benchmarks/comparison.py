@@ -20,7 +20,8 @@ import numpy as np
 
 from sbg.cache_schema import Cache, SplitWriter
 from sbg.evaluate import Results, paired_difference
-from sbg.settings import load_settings, save_settings
+from sbg.init.settings_file import save_settings
+from sbg.settings import load_settings
 
 
 class Plan(NamedTuple):

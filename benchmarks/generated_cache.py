@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sbg.cache_schema import Cache, Header, Part, SplitWriter, TrainingStatistics, make_record
+from sbg.cache_schema import Cache, Header, Part, SplitWriter, make_record
+from sbg.cache_schema.images import AnnotatedImage
+from sbg.cache_schema.tables import training_tables
 from sbg.models.sampling import all_pairs
 
 PART_IMAGES = 256
@@ -43,15 +45,15 @@ def draw_record(rng, number):
 def write_cache(path, images):
     """A cache with `images[split]` images in each split. A split repeats four parts, to be drawn quickly."""
     rng = np.random.default_rng(0)
-    statistics = TrainingStatistics(50)
     drawn = {
         split: [[draw_record(rng, row) for row in range(min(count, PART_IMAGES))] for _ in range(4)]
         for split, count in images.items()
     }
-    for number in range(images["train"]):
-        record = drawn["train"][number // PART_IMAGES % 4][number % PART_IMAGES]
-        statistics.add(record.gt_labels, record.gt_relations)
-    cache = Cache.open_or_create(path, HEADER, statistics.tables())
+    train = (
+        drawn["train"][number // PART_IMAGES % 4][number % PART_IMAGES] for number in range(images["train"])
+    )
+    annotated = (AnnotatedImage((1, 1), each.gt_boxes, each.gt_labels, each.gt_relations) for each in train)
+    cache = Cache.open_or_create(path, HEADER, training_tables(50, annotated))
     for split, count in images.items():
         writer, names = SplitWriter(cache, split, "generated"), []
         for position, start in enumerate(range(0, count, PART_IMAGES)):

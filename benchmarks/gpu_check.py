@@ -33,7 +33,8 @@ from sbg.core.devices import describe_device, pick_device
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import evaluate
-from sbg.settings import load_settings, save_settings
+from sbg.init.settings_file import save_settings
+from sbg.settings import load_settings
 from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_bgan, train_generator
 from support.toy_outputs import save_npz, toy_image
 

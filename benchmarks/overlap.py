@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import click
 
-from sbg.overlap import find_same_images, group_look_alikes
+from sbg.overlap.groups import group_look_alikes
+from sbg.overlap.rule import find_same_images
 from support.annotations import frames, photographs
 
 KINDS = {

@@ -1,6 +1,6 @@
 """`sbg run`, which makes every output that is missing or out of date, from the detector to the table.
 
-The first three stages are imported only when they run, because their libraries take seconds to import.
+`train_detector`, `train_sgg` and `extract` are imported only when they run, because that takes seconds.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from sbg.core.console import note, say
 from sbg.core.errors import UserError
 from sbg.corrections import Correction
 from sbg.evaluate import Results
+from sbg.init.settings_file import set_detector_weights
 from sbg.project.check import Outdated, current_cache, is_current, outdated, why_out_of_date
 from sbg.project.generators import configured_recipe, train_and_save, train_generators, wanted_recipe
 from sbg.project.output import Output
@@ -18,7 +19,7 @@ from sbg.project.project import Project
 from sbg.project.records import default_detector_path, is_own_cache
 from sbg.project.scoring import evaluate_project, require_replaceable_results
 from sbg.project.stages import CACHE, DETECTOR, GENERATOR, MODEL, RESULTS, SPLIT, STAGES, Stage
-from sbg.settings import Settings, set_detector_weights
+from sbg.settings import Settings
 
 
 @dataclass(frozen=True)

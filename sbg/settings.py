@@ -1,10 +1,10 @@
 """`sbg.toml`: the data set, model, task and paths of one experiment."""
 
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import tomlkit
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -18,7 +18,6 @@ from pydantic import (
 
 from sbg.core.boxes import BoxFormat
 from sbg.core.errors import UserError
-from sbg.core.files import replacing
 
 SETTINGS_VERSION = 1
 DEFAULT_CONFIG = Path("sbg.toml")
@@ -34,7 +33,7 @@ Size = tuple[PositiveInt, PositiveInt]
 """Width and height."""
 Seed = Annotated[int, Field(ge=0, le=2**32)]
 
-_SECTIONS = ("data", "detector", "model", "train", "extract", "bgan")
+SECTIONS = ("data", "detector", "model", "train", "extract", "bgan")
 # The sections whose entries are also options of a command.
 _OPTION_SECTIONS = ("train", "extract")
 
@@ -271,6 +270,20 @@ class Settings(Section):
             for name, value in entries.items()
         }
 
+    def as_fields(self, change_path: Callable[[Path], Any] = Path) -> dict[str, Any]:
+        """Return all entries by section, with `change_path` applied to each path.
+
+        An unset task is left out, so that a checkpoint can name it.
+        """
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: changed(entry) for name, entry in value.items()}
+            return change_path(value) if isinstance(value, Path) else value
+
+        exclude = None if "task" in self.model.model_fields_set else {"model": {"task"}}
+        return changed(self.model_dump(exclude=exclude))
+
     @property
     def has_hub_detector(self) -> bool:
         """Whether a detector of transformers gives the objects. It is not part of the model's weights."""
@@ -315,9 +328,9 @@ class Settings(Section):
         Raises:
             UserError: if an entry is unknown, or if its value is not allowed.
         """
-        fields = _entries(self)
-        if section not in _SECTIONS:
-            raise UserError(f"the settings have no section {section!r}; choose one of {', '.join(_SECTIONS)}")
+        fields = self.as_fields()
+        if section not in SECTIONS:
+            raise UserError(f"the settings have no section {section!r}; choose one of {', '.join(SECTIONS)}")
         given = {name: value for name, value in values.items() if value is not None}
         fields[section] = (fields[section] or {}) | given
         try:
@@ -360,7 +373,7 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     folder = path.absolute().parent
-    fields = _map_paths(_entries(settings), lambda entry: folder / entry.expanduser())
+    fields = settings.as_fields(lambda entry: folder / entry.expanduser())
     if "://" not in settings.cache:
         fields["cache"] = str(folder / Path(settings.cache).expanduser())
     settings = Settings.model_validate(fields)
@@ -368,85 +381,8 @@ def load_settings(path: Path | str = "sbg.toml") -> Settings:
     return settings
 
 
-def save_settings(settings: Settings, path: Path | str) -> None:
-    """Write `settings`, with every path inside the file's folder made relative to it.
-
-    In an existing settings file, only the entries that differ are changed, so its comments and layout stay.
-    Any other file is refused. A new file gets the entries that are not at their default, and those that
-    people look for.
-    """
-    path = Path(path)
-    folder = path.absolute().parent
-    wanted = _as_written(settings, folder)
-    if path.exists():
-        present, shown = _as_written(load_settings(path), folder), set()
-        document = tomlkit.parse(path.read_bytes().decode("utf-8-sig"))
-    else:
-        present, shown = (
-            _as_written(Settings(data=DataSettings(path=Path())), folder),
-            _shown_entries(settings),
-        )
-        document = tomlkit.document()
-        wanted["model.task"] = settings.model.task if "model.task" in shown else None
-    for entry in wanted | present:
-        section, _, name = entry.rpartition(".")
-        if (value := wanted.get(entry)) is None:
-            (document.get(section, {}) if section else document).pop(name, None)
-        elif entry in shown or value != present.get(entry):
-            (document.setdefault(section, tomlkit.table()) if section else document)[name] = value
-    # The new text holds all that the user wrote, so the file need not be unchanged.
-    with replacing(path.resolve(), lambda _: True) as scratch:
-        scratch.write_bytes(tomlkit.dumps(document).encode())
-
-
-def _as_written(settings: Settings, folder: Path) -> dict[str, Any]:
-    """Return every entry by its dotted name, with the value that a file in `folder` would hold."""
-
-    def portable(entry: Path) -> str:
-        return (entry.relative_to(folder) if entry.is_relative_to(folder) else entry).as_posix()
-
-    fields = _map_paths(_entries(settings), portable)
-    if "://" not in settings.cache:
-        fields["cache"] = portable(Path(settings.cache))
-    sections = {section: fields.pop(section) or {} for section in _SECTIONS}
-    return fields | {
-        f"{section}.{name}": entries[name] for section, entries in sections.items() for name in entries
-    }
-
-
-def _shown_entries(settings: Settings) -> set[str]:
-    model, shown = settings.model, {"version", "cache", "results", "data.path", "extract.feature_width"}
-    if model.checkpoint is not None:
-        return shown | ({"model.task"} if "task" in model.model_fields_set else set())
-    return shown | {
-        "detector.kind",
-        "model.name",
-        "model.task",
-        "model.preset",
-        "model.weights",
-        "train.seed",
-    }
-
-
-def set_detector_weights(config: Path, weights: Path) -> None:
-    """Set `weights` under [detector] in the settings file `config`, and keep its comments and layout."""
-    save_settings(load_settings(config).override("detector", weights=weights.absolute()), config)
-
-
 def _place(cache: str) -> Path | str:
     return cache.rstrip("/") if "://" in cache else Path(cache).resolve()
-
-
-def _entries(settings: Settings) -> dict[str, Any]:
-    """Return all entries with their defaults. An unset task is left out, so that a checkpoint can name it."""
-    exclude = None if "task" in settings.model.model_fields_set else {"model": {"task"}}
-    return settings.model_dump(exclude=exclude)
-
-
-def _map_paths(value: Any, change: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_paths(entry, change) for name, entry in value.items()}
-    return change(value) if isinstance(value, Path) else value
 
 
 def _first_problem(error: ValidationError) -> str:

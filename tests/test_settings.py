@@ -1,7 +1,8 @@
 import pytest
 
 from sbg.core.errors import UserError
-from sbg.settings import Settings, load_settings, save_settings
+from sbg.init.settings_file import save_settings
+from sbg.settings import Settings, load_settings
 
 
 @pytest.mark.parametrize(("line", "is_chosen"), [("", False), ('task = "predcls"', True)])

@@ -2,12 +2,11 @@
 
 from sbg.cache_schema.cache import Cache
 from sbg.cache_schema.header import Coverage, Header, Manifest
-from sbg.cache_schema.inspection import describe_cache, verify_cache
 from sbg.cache_schema.lineage import Lineage
 from sbg.cache_schema.part import Part
 from sbg.cache_schema.record import make_record
 from sbg.cache_schema.split_writer import SplitWriter
-from sbg.cache_schema.tables import FrequencyTable, Projection, TrainingStatistics
+from sbg.cache_schema.tables import FrequencyTable, Projection
 from sbg.core.errors import CacheError
 
 __all__ = [
@@ -21,8 +20,5 @@ __all__ = [
     "Part",
     "Projection",
     "SplitWriter",
-    "TrainingStatistics",
-    "describe_cache",
     "make_record",
-    "verify_cache",
 ]

@@ -27,6 +27,7 @@ from sbg.cache_schema.images import (
     digests_of,
     unpack_images,
 )
+from sbg.cache_schema.lineage import relative_path
 from sbg.cache_schema.part import FEATURE_ARRAYS, Array, Part
 from sbg.cache_schema.prefetch import prefetch
 from sbg.cache_schema.store import Store
@@ -124,6 +125,10 @@ class Cache:
             cache = cls(location)
         cache.require_header(header)
         return cache
+
+    def as_owner(self, folder: Path) -> str:
+        """Return the text that marks the files in `folder` as made from this cache."""
+        return f"{self.header.model} in {relative_path(self.location, folder)}"
 
     def require_header(self, header: Header) -> None:
         """Refuse `header` if it describes another model, data set or feature layout than this cache has."""

@@ -1,33 +1,25 @@
 """The arrays that apply to a whole cache: training statistics, feature projection and frequency table."""
 
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from sbg.cache_schema.images import AnnotatedImage
 from sbg.cache_schema.part import Array
 
 COMPACT_FEATURE_WIDTH = 256
 
 
-class TrainingStatistics:
-    """The counts of the (subject class, object class, predicate) triplets in the training images."""
-
-    def __init__(self, num_predicates: int) -> None:
-        self._num_predicates = num_predicates
-        self._triplets: Counter[tuple[int, ...]] = Counter()
-
-    def add(self, labels: Array, relations: Array) -> None:
-        """Count one image's (N,) classes and (R, 3) relations."""
-        triplets = np.column_stack([labels[relations[:, :2]], relations[:, 2]])
-        self._triplets.update(map(tuple, triplets.tolist()))
-
-    def tables(self) -> dict[str, Array]:
-        seen = sorted(self._triplets)
-        triplets = np.array(seen, dtype=np.int32).reshape(-1, 3)
-        counts = np.bincount(triplets[:, 2] - 1, [self._triplets[key] for key in seen], self._num_predicates)
-        return {"predicate_counts": counts.astype(np.int64), "seen_triplets": triplets}
+def training_tables(num_predicates: int, images: Iterable[AnnotatedImage]) -> dict[str, Array]:
+    """Count the predicates of the training images, and list their distinct triplets."""
+    rows = (
+        np.column_stack([image.labels[image.relations[:, :2]], image.relations[:, 2]]) for image in images
+    )
+    triplets = np.concatenate([np.empty((0, 3), np.int32), *rows], dtype=np.int32)
+    counts = np.bincount(triplets[:, 2] - 1, minlength=num_predicates)
+    return {"predicate_counts": counts.astype(np.int64), "seen_triplets": np.unique(triplets, axis=0)}
 
 
 @dataclass(frozen=True)

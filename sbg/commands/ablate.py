@@ -47,7 +47,7 @@ def command(
     It writes ablations.csv, with the means over seeds, and ablation_runs.csv. Each finished run is kept, so
     the same command continues after a stop. The generators in the cache are not changed.
     """
-    from sbg.commands.ablations import ablate
+    from sbg.commands.ablations.stage import ablate
     from sbg.core.console import say
     from sbg.project.check import current_cache
     from sbg.project.project import Project

@@ -17,7 +17,8 @@ def command() -> None:
 @config_option
 def info(cache: str | None, config: Path | None) -> None:
     """Show the model, the splits, the sizes and the generators of a cache."""
-    from sbg.cache_schema import Cache, describe_cache
+    from sbg.cache_schema import Cache
+    from sbg.cache_schema.inspection import describe_cache
     from sbg.core.console import say
 
     say("\n".join(describe_cache(Cache(optional_settings(config, cache).cache))))
@@ -28,7 +29,8 @@ def info(cache: str | None, config: Path | None) -> None:
 @config_option
 def verify(cache: str | None, config: Path | None) -> None:
     """Check every file of a cache, and list damaged files and unfinished splits."""
-    from sbg.cache_schema import Cache, verify_cache
+    from sbg.cache_schema import Cache
+    from sbg.cache_schema.inspection import verify_cache
     from sbg.core.console import progress, say
 
     opened = Cache(optional_settings(config, cache).cache)

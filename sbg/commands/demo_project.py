@@ -12,6 +12,7 @@ from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import Results
 from sbg.evaluate.folder import EXAMPLE_FILE
 from sbg.extract import extract
+from sbg.init.settings_file import save_settings
 from sbg.predict import draw_graph, load_predictor
 from sbg.project.project import Project
 from sbg.project.scoring import evaluate_project, require_replaceable_results
@@ -23,7 +24,6 @@ from sbg.settings import (
     Settings,
     TrainSettings,
     load_settings,
-    save_settings,
 )
 from sbg.train_bgan import train_bgan
 from sbg.train_bgan.stage import describe_training

@@ -180,7 +180,8 @@ def command(data: Path, config: Path | None, **options: Any) -> None:
       vrd          Stanford VRD
     """
     from sbg.core.console import say
-    from sbg.init import hints, init_project, list_inputs, next_commands, summarise
+    from sbg.init import init_project
+    from sbg.init.summary import hints, list_inputs, next_commands, summarise
 
     settings, dataset = init_project(data, config or DEFAULT_CONFIG, **options)
     say("\n".join(list_inputs(settings, dataset)))

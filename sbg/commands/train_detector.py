@@ -45,7 +45,7 @@ def command(
     continue a stopped run.
     """
     from sbg.core.console import say
-    from sbg.settings import set_detector_weights
+    from sbg.init.settings_file import set_detector_weights
     from sbg.train_detector import describe_detector, train_detector
 
     settings = project_settings(config).override("train", seed=seed)

@@ -23,6 +23,8 @@ _NO_RELATION_WORDS = {"norel", "norelation", "norelationship", "nopredicate", "n
 _BACKGROUND_WORDS = {"background", "bg"}
 _NOTHING_WORDS = {"none", "null", "na", "unrelated"}
 FEWEST_TO_JUDGE = 5
+FAR_OUTSIDE = 0.1
+"""A box lies far outside its image if it exceeds a side by this share."""
 
 
 def option(name: str, value: object) -> str:
@@ -118,7 +120,7 @@ class BoxCheck:
             # The h5 layout scales its boxes by the image's longer side.
             "fractions": ~is_whole & (largest_coordinate < np.maximum(2, sizes.max(axis=1, initial=0) / 300)),
             "inverted": (corners[:, 2:] < corners[:, :2] - 1).any(axis=1),
-            "far outside": misfits(corners, sizes, margin=0.1),
+            "far outside": misfits(corners, sizes, FAR_OUTSIDE),
             "swapped": misfits(corners, sizes[:, ::-1]),
         } | {
             box_format: misfits(to_corners(written, box_format, None), sizes) for box_format in PIXEL_FORMATS

@@ -49,7 +49,7 @@ def describe_device() -> str:
     """Return one line that names the device. If torch cannot use a GPU, the line says how to fix that."""
     device = pick_device()
     if device.type == "cuda":
-        with explain_out_of_memory("stop other programs that use the GPU"):
+        with explain_out_of_memory():
             total = torch.cuda.mem_get_info(device)[1]  # This is the first call that takes memory on the GPU.
         return f"Device: {device}, {torch.cuda.get_device_name(device)} with {total / 2**30:.0f} GB."
     threads = torch.get_num_threads()
@@ -90,7 +90,7 @@ def _ask_driver(field: str) -> str:
 
 
 @contextmanager
-def explain_out_of_memory(fix: str) -> Iterator[None]:
+def explain_out_of_memory(fix: str = "stop other programs that use the GPU") -> Iterator[None]:
     """Turn the errors of a full or busy GPU into a message of one line. `fix` names the setting to change."""
     use_cpu = "set CUDA_VISIBLE_DEVICES to an empty value to use the CPU"
     try:

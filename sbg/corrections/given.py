@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from sbg.cache_schema import Header
-from sbg.core.conventions import is_common, misfits
+from sbg.core.conventions import FAR_OUTSIDE, is_common, misfits
 from sbg.core.errors import UserError
 from sbg.metrics.scorer import Scorer
 from sbg.pairs import Layout, Pairs
-
-_FAR_OUTSIDE = 0.1
 
 
 def pairs_of(
@@ -99,7 +97,7 @@ def _check_values(
     if not (sizes > 0).all():
         raise UserError("`size` must hold a width and a height above 0")
     corners, sizes = boxes.numpy(), sizes[images.numpy()]
-    outside = int(misfits(corners, sizes, _FAR_OUTSIDE).sum())
+    outside = int(misfits(corners, sizes, FAR_OUTSIDE).sum())
     if 0 < abs(corners).max(initial=0) < 2 < sizes.min():
         cause = "the boxes look like fractions of the image"
     elif is_common(outside, len(corners)) and not misfits(corners, sizes[:, ::-1]).any():

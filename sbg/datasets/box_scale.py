@@ -1,12 +1,21 @@
 """The check that a file's boxes are measured at the size of their images."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sbg.core.boxes import BoxFormat, to_corners
-from sbg.core.conventions import FEWEST_TO_JUDGE, PIXEL_FORMATS, as_written, is_common, misfits, option
+from sbg.core.conventions import (
+    FAR_OUTSIDE,
+    FEWEST_TO_JUDGE,
+    PIXEL_FORMATS,
+    as_written,
+    is_common,
+    misfits,
+    option,
+)
 
 # This share of the boxes may be flawed without hiding what all others show.
 _OUTLIERS = 0.02
@@ -55,7 +64,7 @@ class ScaleCheck:
             "correct the sizes of the images, or give --box-scale N "
             "if the boxes were measured in images that were resized to a longer side of N"
         )
-        total, outside = len(self.sizes), int(misfits(self.corners, self.sizes, margin=0.1).sum())
+        total, outside = len(self.sizes), self._outside
         is_declared = is_format_declared or is_scale_declared
         if self._are_many_outside and (outside > total / 2 or not is_declared):
             return f"{outside:,} of {total:,} boxes lie far outside their images; {fix}"
@@ -69,10 +78,13 @@ class ScaleCheck:
             )
         return None
 
+    @cached_property
+    def _outside(self) -> int:
+        return int(misfits(self.corners, self.sizes, FAR_OUTSIDE).sum())
+
     @property
     def _are_many_outside(self) -> bool:
-        count = int(misfits(self.corners, self.sizes, margin=0.1).sum())
-        return count >= FEWEST_TO_JUDGE and is_common(count, len(self.sizes))
+        return self._outside >= FEWEST_TO_JUDGE and is_common(self._outside, len(self.sizes))
 
     def _is_beyond_chance(self, shares: NDArray) -> bool:
         """Return whether chance would hardly keep all boxes within (N,) `shares` of their images' sides."""

@@ -11,7 +11,7 @@ from sbg.core.console import progress
 from sbg.core.errors import UserError
 from sbg.datasets.images import thumbnail
 from sbg.datasets.scene import SPLITS, Scene, Splits
-from sbg.overlap import group_look_alikes
+from sbg.overlap.groups import group_look_alikes
 
 TEST_SHARE = 0.30
 VALIDATION_SHARE = 0.16

@@ -14,10 +14,9 @@ import xxhash
 from sbg.datasets.images import thumbnail
 from sbg.datasets.records import read_json
 from sbg.datasets.scene import Scene, Splits
-from sbg.overlap import find_same_images
 from sbg.overlap.chance import MOST_COPIES
 from sbg.overlap.groups import connected_labels
-from sbg.overlap.rule import indices_by_digest
+from sbg.overlap.rule import find_same_images, indices_by_digest
 
 # How much a thumbnail's pixel (0 to 255) may change when the image is saved again, and when it is resized.
 _RESAVING_ERROR, _RESIZING_ERROR = 5, 24

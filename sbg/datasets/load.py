@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sbg.cache_schema.header import Vocabulary
 from sbg.core.errors import UserError
 from sbg.datasets.building import Annotations
 from sbg.datasets.drawing import draw_missing_splits
@@ -14,7 +15,7 @@ from sbg.datasets.image_files import ImageFiles
 from sbg.datasets.scene import SPLITS, Dataset, Scene, Splits
 from sbg.datasets.source import Source
 from sbg.datasets.splits import EarlierSplit, read_split_file
-from sbg.overlap import find_copies, find_shared
+from sbg.overlap.rule import find_copies, find_shared
 from sbg.settings import DataSettings, Exif
 
 
@@ -111,10 +112,10 @@ def _has_own_test(annotations: Annotations, splits: Splits) -> bool:
     return not own or used <= own
 
 
-def read_names(data: DataSettings) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def read_names(data: DataSettings) -> Vocabulary:
     """Return the data set's class and predicate names, without opening an image file."""
     annotations = _read(_source(data.model_copy(update={"image_sizes": data.image_sizes or {}})))
-    return annotations.classes, annotations.predicates
+    return Vocabulary(annotations.classes, annotations.predicates)
 
 
 def _without_shared_images(splits: Splits, repairs: Counter[str]) -> Splits:

@@ -13,7 +13,7 @@ from sbg.core.errors import UserError
 from sbg.datasets.records import FileName, read_json
 from sbg.datasets.scene import SPLITS, Scene, Splits
 from sbg.datasets.split_names import splits_in
-from sbg.overlap import PathIndex
+from sbg.overlap.paths import PathIndex
 
 _SplitFile = dict[Literal["train", "val", "test"], list[FileName]]
 _DIGESTS_SUFFIX = ".digests.json"

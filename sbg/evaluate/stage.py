@@ -49,7 +49,7 @@ from sbg.overlap.splits import require_unseen
 _LOCK_FILE = ".sbg-lock"
 
 
-@explain_out_of_memory("stop other programs that use the GPU")
+@explain_out_of_memory()
 def evaluate(
     cache: Cache | Path | str,
     corrections: Sequence[Correction] = (),
@@ -115,8 +115,7 @@ def evaluate(
     """
     cache, folder = cache if isinstance(cache, Cache) else Cache(cache), None if out is None else Path(out)
     given, header, lineage = list(map(require_correction, corrections)), cache.header, lineage or Lineage()
-    inputs, model = Inputs(folder or Path(), cache, split), model or header.model
-    project = lineage.owner if header.fingerprints else None
+    model, project = model or header.model, lineage.owner if header.fingerprints else None
 
     # Refuse what cannot be scored or written, before the long work.
     _check_request(cache, split, given, ks, wmap)
@@ -126,6 +125,7 @@ def evaluate(
     earlier = read_stored()
 
     # Fit the corrections, and score the rows that have no current record.
+    inputs = Inputs(folder or Path(), cache, split)
     rows = _rows(cache, inputs, given, strengths, dlfe_frequencies, earlier if keep_methods else [])
     depth, with_curves = int(max([DEFAULT_DEPTH, *ks])), report and folder is not None
     records, omissions = score_rows(rows, [] if refit else earlier, inputs, depth, wmap, with_curves)

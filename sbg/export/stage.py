@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from sbg.cache_schema import Cache
-from sbg.cache_schema.lineage import relative_path
 from sbg.core.console import note
 from sbg.core.devices import explain_out_of_memory
 from sbg.core.errors import NO_LOGITS, UserError
@@ -22,7 +21,7 @@ from sbg.train_bgan import load_generators
 _FORMATS = {"jsonl": jsonl, "eval_results": eval_results, "sgbench": sgbench}
 
 
-@explain_out_of_memory("stop other programs that use the GPU")
+@explain_out_of_memory()
 def export(
     cache: Cache | Path | str,
     method: Correction | str,
@@ -69,7 +68,7 @@ def export(
         raise UserError(f"there is no format {format!r}; choose one of {listed([*_FORMATS])}")
     if top < 1:
         raise UserError(f"an export of {top} relations for each image would be empty; give --top 1 or more")
-    owner = f"{cache.header.model} in {relative_path(cache.location, out.parent)}"
+    owner = cache.as_owner(out.parent)
     require_replaceable([out], "choose another file with --out", owner)
     manifest = cache.manifest(split)
     if not manifest.has_logits:

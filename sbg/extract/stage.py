@@ -16,11 +16,10 @@ from sbg.cache_schema import (
     Part,
     Projection,
     SplitWriter,
-    TrainingStatistics,
 )
 from sbg.cache_schema.header import DATASET_KEY
-from sbg.cache_schema.part import Array
 from sbg.cache_schema.store import Store
+from sbg.cache_schema.tables import training_tables
 from sbg.core.console import note
 from sbg.core.devices import World, exact_convolutions, explain_out_of_memory, join_world
 from sbg.core.errors import UserError
@@ -241,12 +240,8 @@ def _create_cache(
 ) -> None:
     settings = project.settings
     train, val = dataset.splits.get("train", []), dataset.splits.get("val", [])
-    tables: dict[str, Array] = {}
-    if train:
-        statistics = TrainingStatistics(header.num_predicates)
-        for scene in train:
-            statistics.add(scene.labels, scene.relations)
-        tables |= statistics.tables()
+    annotated = (scene.annotated_image() for scene in train)
+    tables = training_tables(header.num_predicates, annotated) if train else {}
     if (frequencies := model.frequency_table()) is not None:
         tables |= FrequencyTable(*(tensor.detach().cpu().numpy() for tensor in frequencies)).tables()
     if model.label_frequencies is not None:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbg.cache_schema import Cache, Lineage, Manifest, Part, SplitWriter, TrainingStatistics
-from sbg.cache_schema.images import AnnotatedImage
+from sbg.cache_schema import Cache, Lineage, Manifest, Part, SplitWriter
 from sbg.cache_schema.part import Array
 from sbg.cache_schema.split_writer import PART_IMAGES
+from sbg.cache_schema.tables import training_tables
 from sbg.core.console import progress
 from sbg.core.digests import digest, digest_tensors
 from sbg.core.errors import CacheError
@@ -50,7 +50,7 @@ def _stage_train(
 
     Return None if nothing has changed.
     """
-    tables = _statistics(plan.header.num_predicates, plan.train) | annotations.tables()
+    tables = training_tables(plan.header.num_predicates, plan.train) | annotations.tables()
     source = digest(
         [[(image.image_id, image.digest) for image in plan.train], digest_tensors(sorted(tables.items()))]
     )
@@ -88,7 +88,7 @@ def _finish(cache: Cache, staged: StagedSplit, parts: list[str], plan: Plan) -> 
     name, tables = staged.name, {}
     if name == "train":
         kept = [image for row, image in enumerate(staged.images) if row not in plan.dropped[name]]
-        tables = _statistics(plan.header.num_predicates, kept)
+        tables = training_tables(plan.header.num_predicates, kept)
     if staged.seen_triplets is not None:
         tables["seen_triplets"] = staged.seen_triplets
     writer = SplitWriter(cache, name, staged.source, _with_notes(staged.lineage, plan, name))
@@ -99,13 +99,6 @@ def _finish(cache: Cache, staged: StagedSplit, parts: list[str], plan: Plan) -> 
             "so these outputs were not stored; run only one writer for each split"
         )
     return manifest
-
-
-def _statistics(num_predicates: int, images: Sequence[AnnotatedImage]) -> dict[str, Array]:
-    statistics = TrainingStatistics(num_predicates)
-    for image in images:
-        statistics.add(image.labels, image.relations)
-    return statistics.tables()
 
 
 def _with_notes(lineage: Lineage, plan: Plan, split: str) -> Lineage:

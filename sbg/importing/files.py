@@ -12,13 +12,14 @@ from sbg.core.console import note
 from sbg.core.digests import digest, digest_bytes
 from sbg.core.errors import CacheError
 from sbg.core.loops import long_loop
+from sbg.core.torch_file import is_torch_file
 from sbg.datasets import Dataset, read_dictionary
 from sbg.importing.annotations import ImportedAnnotations, read_annotations
 from sbg.importing.commit import commit
 from sbg.importing.npz import read_npz
 from sbg.importing.outputs import Outputs
 from sbg.importing.plan import NOT_PUBLISHED, plan_import
-from sbg.importing.results_files import is_torch_file, read_results
+from sbg.importing.results_files.reader import read_results
 from sbg.importing.writer import CacheWriter
 
 # Writing a part takes about four times its size in memory.

@@ -45,8 +45,10 @@ def in_model_order(
         for names in (classes, by_rank.classes)
         if all(label < len(names) and names[label] in by_rank.classes for label in labels)
     } or {(): classes}
-    scenes = (scene for split in dataset.splits.values() for scene in split) if dataset else ()
-    counts = Counter(dataset.classes[label] for scene in scenes for label in scene.labels.tolist() if dataset)
+    counts: Counter[str] = Counter()
+    if dataset:
+        scenes = (scene for split in dataset.splits.values() for scene in split)
+        counts.update(dataset.classes[label] for scene in scenes for label in scene.labels.tolist())
     boxes = {used: sum(counts[name] for name in used) for used in readings}
     if len(set(boxes.values())) < len(readings):
         raise CacheError(

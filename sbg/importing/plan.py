@@ -16,7 +16,7 @@ from sbg.core.conventions import flag
 from sbg.core.errors import CacheError
 from sbg.importing.annotations import ImportedAnnotations
 from sbg.importing.numbering import Matches, find_matches, in_model_numbers, merged_names
-from sbg.overlap import find_shared
+from sbg.overlap.rule import find_shared
 from sbg.overlap.splits import describe_overlap, must_be_apart, shared_rows
 
 NOT_PUBLISHED = (

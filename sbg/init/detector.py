@@ -149,7 +149,7 @@ def with_benchmark_checkpoint(
     task: Task | None,
 ) -> Settings:
     """Check a Scene-Graph-Benchmark checkpoint against the data set, and return `settings` with it."""
-    from sbg.models.checkpoint import describe_checkpoint
+    from sbg.models.checkpoint.load import describe_checkpoint
 
     found = describe_checkpoint(path, config, task)
     sizes = {

@@ -25,15 +25,8 @@ from sbg.init.detector import (
     with_detector_files,
     without_replaced_detector,
 )
-from sbg.settings import (
-    BoxScale,
-    DataSettings,
-    Exif,
-    Settings,
-    Task,
-    load_settings,
-    save_settings,
-)
+from sbg.init.settings_file import save_settings
+from sbg.settings import BoxScale, DataSettings, Exif, Settings, Task, load_settings
 
 
 def init_project(

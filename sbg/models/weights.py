@@ -101,7 +101,7 @@ def load_model(
     """
     section = settings.model
     if section.checkpoint is not None:
-        from sbg.models.checkpoint import load_checkpoint
+        from sbg.models.checkpoint.load import load_checkpoint
 
         return load_checkpoint(settings, classes, predicates)
     if section.effect == "TDE":

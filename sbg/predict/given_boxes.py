@@ -15,7 +15,7 @@ from sbg.core.conventions import BoxCheck, option, require_choice
 from sbg.core.errors import UserError
 from sbg.core.limits import MAX_BOXES_PER_IMAGE, MAX_IMAGE_PIXELS
 from sbg.datasets.records import Box, FileName, Name, Side, read_json
-from sbg.overlap import PathIndex
+from sbg.overlap.paths import PathIndex
 from sbg.predict.labels import Label
 
 _WRITE_CORNERS = (

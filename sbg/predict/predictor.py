@@ -18,14 +18,14 @@ from sbg.core.scene_graph import LEAST_SCORE, SceneGraph
 from sbg.corrections import Correction
 from sbg.corrections.graph_rules import GraphRules
 from sbg.metrics.scorer import score_pairs
-from sbg.models import FeatureSource, Objects, PreprocessedImage, SceneGraphModel
-from sbg.models.detectors.base import rows_by_shape
+from sbg.models import SceneGraphModel
+from sbg.models.detectors.base import PreprocessedImage, rows_by_shape
 from sbg.models.detectors.matched import MatchedDetector
-from sbg.models.model import no_features
+from sbg.models.model import FeatureSource, Objects, no_features
 from sbg.pairs import Layout, Pairs
 from sbg.predict.given_boxes import checked_boxes, checked_labels, checked_scores, checked_size
 from sbg.predict.images import ImageLike, rgb_image
-from sbg.predict.labels import DetectedLabels, Label, classes_for, with_given_labels
+from sbg.predict.labels import Label, classes_for, labels_of_detector, with_given_labels
 from sbg.settings import Size
 from sbg.train_bgan import Generator
 
@@ -87,7 +87,7 @@ class Predictor:
         takes_boxes: Whether given boxes are used. It is False if the task `sgdet` was asked for.
     """
 
-    @explain_out_of_memory("stop other programs that use the GPU")
+    @explain_out_of_memory()
     def __init__(
         self,
         model: SceneGraphModel,
@@ -113,7 +113,10 @@ class Predictor:
         )
         self.rules = rules or GraphRules.from_counts(as_numpy(counts))
         self.takes_boxes = takes_boxes
-        self._detected_labels = DetectedLabels(detector, model.classes) if detector else None
+        # `Found` holds numbers, so each label of the hub detector gets the place of its `Label` in a list.
+        labels = labels_of_detector(detector, model.classes) if detector else []
+        self._labels: list[Label] = [0, *labels]
+        self._label_places = list(map(self._labels.index, labels))
         self.batch_size = batch_size or (_GPU_BATCH_SIZE if self.model.device.type == "cuda" else 1)
 
     def __repr__(self) -> str:
@@ -221,16 +224,17 @@ class Predictor:
     ) -> GivenImage:
         """Read and check the arguments of `graph`, so that one bad image does not spoil its batch."""
         if image is not None and size is None:
-            given, count = GivenImage(pixels := rgb_image(image), pixels.size), None
+            given = GivenImage(pixels := rgb_image(image), pixels.size)
         elif image is None and size is not None:
             self.check_without_images(has_labels=boxes is not None and labels is not None)
-            given, count = GivenImage(None, checked_size(as_numpy(size))), None
+            given = GivenImage(None, checked_size(as_numpy(size)))
         elif image is None:
             raise UserError("the image is None; give either an image or its `size`")
         else:
             raise UserError("give either an image or its `size`, but not both")
         if not self.takes_boxes:
             return given
+        count = None
         if boxes is not None:
             corners = torch.tensor(checked_boxes(as_numpy(boxes), given.size, box_format)).float()
             given, count = replace(given, boxes=corners), len(corners)
@@ -264,18 +268,21 @@ class Predictor:
     def _with_detections(self, batch: Sequence[GivenImage]) -> list[GivenImage]:
         """Let the hub detector find the objects of the images that have no boxes."""
         completed, rows = list(batch), [row for row, given in enumerate(batch) if given.boxes is None]
-        if self.detector and self._detected_labels and rows:
+        if self.detector and rows:
             detections = self.detector.detect_unmatched(
                 [image for row in rows if (image := batch[row].image)]
             )
-            for row, (found, labels) in zip(rows, map(self._detected_labels.of, detections), strict=True):
-                completed[row] = GivenImage(
-                    batch[row].image,
-                    batch[row].size,
-                    found.boxes,
-                    labels if self.takes_labels else None,
-                    found.scores,
-                    self.detector.name,
+            for row, detected in zip(rows, detections, strict=True):
+                found = detected.matched(self._label_places)
+                labels = (
+                    [self._labels[place] for place in found.labels.tolist()] if self.takes_labels else None
+                )
+                completed[row] = replace(
+                    batch[row],
+                    boxes=found.boxes,
+                    labels=labels,
+                    scores=found.scores,
+                    detector=self.detector.name,
                 )
         return completed
 

@@ -47,7 +47,7 @@ class _Examples(Split):
         return iter([self.part])
 
 
-@explain_out_of_memory("stop other programs that use the GPU")
+@explain_out_of_memory()
 def train_classifier_correction(
     logits: Any,
     features: Any,

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from sbg import Cache, CacheError
-from sbg.cache_schema import verify_cache
+from sbg.cache_schema.inspection import verify_cache
 from sbg.train_bgan import load_generators, train_bgan
 from support.toy_outputs import write_toy_cache
 

@@ -6,7 +6,8 @@ import torch
 
 from sbg import Cache, Pairs, fitting_splits
 from sbg.commands.ablate import TABLE_NAMES
-from sbg.commands.ablations import ablate, stage
+from sbg.commands.ablations import stage
+from sbg.commands.ablations.stage import ablate
 from sbg.commands.ablations.variants import TABLES
 from sbg.evaluate import Results, evaluate
 from sbg.settings import Settings

@@ -10,9 +10,10 @@ from sbg.cache_schema import Cache
 from sbg.core.errors import UserError
 from sbg.datasets.synthetic import write_scenes
 from sbg.extract import extract
+from sbg.init.settings_file import save_settings
 from sbg.models import Context, RelationModel, load_weights, register_model, registry, zoo
 from sbg.models.registry import model_names
-from sbg.settings import Settings, save_settings
+from sbg.settings import Settings
 from sbg.train_sgg import train_sgg
 from tests.train_sgg.colour_detector import ColourDetector
 

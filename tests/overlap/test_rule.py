@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from sbg.cache_schema.images import digests_of
-from sbg.overlap import PathIndex, find_copies, find_same_images, rule
-from sbg.overlap.rule import count_fitted_on
+from sbg.overlap import rule
+from sbg.overlap.paths import PathIndex
+from sbg.overlap.rule import count_fitted_on, find_copies, find_same_images
 from support.annotations import frames, photographs
 
 

@@ -1,7 +1,7 @@
 """Variations of the settings of a training run, and the model that such a run starts from."""
 
 from sbg.datasets import load_dataset
-from sbg.settings import save_settings
+from sbg.init.settings_file import save_settings
 from sbg.train_sgg.build import build_model
 from sbg.train_sgg.counts import Counts
 

@@ -3,7 +3,8 @@
 import pandas as pd
 import pytest
 
-from sbg.settings import Settings, save_settings
+from sbg.init.settings_file import save_settings
+from sbg.settings import Settings
 from sbg.train_detector import train_detector
 
 

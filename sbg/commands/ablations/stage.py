@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from sbg.cache_schema import Cache
-from sbg.cache_schema.lineage import relative_path
 from sbg.commands.ablations.variants import TABLES, Variant
 from sbg.core.console import note
 from sbg.core.digests import digest
@@ -47,9 +46,8 @@ def ablate(
     kept under `out/runs`, identified by its cache, recipe and seed. So a second call does only the runs that
     are missing, and both files always list every finished variant. The cache's generators are not changed.
     """
-    out = Path(out)
-    cache = Cache(settings.cache)
-    owner = f"{cache.header.model} in {relative_path(cache.location, out)}"
+    out, cache = Path(out), Cache(settings.cache)
+    owner = cache.as_owner(out)
     require_replaceable((out / name for name in _FILES), "choose another folder with --out", owner)
     study = _Study(settings, cache, split, iterations, out / "runs", require_unseen(cache, split, {}))
     for line in study.warnings:

@@ -20,7 +20,7 @@ from sbg.evaluate.tables.latex import ARTICLE_WIDTH, typeset
 from sbg.evaluate.tables.published import QUOTED, read_published
 from sbg.evaluate.tables.rows import Row, baselines_of, chosen_rows, pairing, table_rows
 from sbg.evaluate.tables.selection import Selection
-from sbg.evaluate.tables.zero_shot import with_zero_shot_list
+from sbg.evaluate.tables.zero_shot import read_triplets, with_zero_shot_list
 from sbg.evaluate.text import all_listed, markdown, with_notes, write_csv
 from sbg.evaluate.values import (
     APPROXIMATE,
@@ -136,7 +136,10 @@ def join_results(
             for folder, results in loaded.items()
         }
     if path := selection.zero_shot:
-        loaded = {folder: with_zero_shot_list(results, path) for folder, results in loaded.items()}
+        triplets = read_triplets(Path(path))
+        loaded = {
+            folder: with_zero_shot_list(results, triplets, Path(path)) for folder, results in loaded.items()
+        }
     all_keys = selection.keys(loaded.values())
     folder_keys = {folder: selection.keys_of(results, all_keys) for folder, results in loaded.items()}
     rows = table_rows(loaded, folder_keys, selection.rename)

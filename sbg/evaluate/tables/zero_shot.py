@@ -11,12 +11,9 @@ from sbg.core.weight_files import load_without_code
 from sbg.evaluate.results import Results
 
 
-def with_zero_shot_list(results: Results, path: Path | str) -> Results:
-    """Return `results` in which zR, ng-zR and zmR count the triplets that the file lists.
-
-    The file holds an (n, 3) tensor of subject class, object class and predicate, each counted from 1.
-    """
-    truth, triplets = results.ground_truth, _read_triplets(Path(path))
+def with_zero_shot_list(results: Results, triplets: np.ndarray, path: Path) -> Results:
+    """Return `results` in which zR, ng-zR and zmR count the `triplets` of the file `path`."""
+    truth = results.ground_truth
     if truth.labels is None:
         raise UserError(
             f"an older sbg scored {results.model} without the classes of each relation, so {path} "
@@ -31,12 +28,13 @@ def with_zero_shot_list(results: Results, path: Path | str) -> Results:
             f"the triplets of {path} do not fit the classes, predicates and relations of {results.model}; "
             "give a list that was made for this data set"
         )
-    caveat = f"The zero-shot metrics count the {len(listed):,} triplets of {Path(path).name}."
+    caveat = f"The zero-shot metrics count the {len(listed):,} triplets of {path.name}."
     truth = replace(truth, is_unseen=is_listed)
     return replace(results, ground_truth=truth, caveats=[*results.caveats, caveat])
 
 
-def _read_triplets(path: Path) -> np.ndarray:
+def read_triplets(path: Path) -> np.ndarray:
+    """Read an (n, 3) tensor of subject class, object class and predicate, each counted from 1."""
     try:
         triplets = torch.as_tensor(load_without_code(path))
     except OSError:

@@ -42,6 +42,21 @@ SYNONYMS = {
     "tv monitor": ("tv", "television", "monitor", "screen"),
     "wine glass": ("glass",),
 }
+# Some of COCO's labels, each with the classes of things that people use in the same way, the closest first.
+# In `sbg predict`, they replace the `SYNONYMS` of a label: the class "glass" also holds spectacles, and a
+# toy is not a "bear". A cache never uses them, because a spoon must not be scored as a fork.
+STAND_INS = {
+    "baseball bat": ("bat", "racket"),
+    "mouse": ("keyboard",),
+    "oven": ("stove", "cabinet"),
+    "refrigerator": ("fridge", "cabinet"),
+    "remote": ("remote control", "cell phone", "phone"),
+    "scissors": ("knife",),
+    "snowboard": ("board", "skateboard", "surfboard"),
+    "spoon": ("fork",),
+    "teddy bear": ("stuffed animal", "toy", "pillow"),
+    "wine glass": ("cup", "glass"),
+}
 # Detectors give these labels to the class numbers that their data set does not use.
 _PLACEHOLDERS = frozenset({"", "n/a", "background", "none"})
 # These words mean something else without their final s.
@@ -70,17 +85,18 @@ def match_classes(
     labels: Sequence[str],
     classes: Sequence[str],
     synonyms: Mapping[str, str] | None = None,
-    alternatives: Mapping[str, Sequence[str]] = SYNONYMS,
+    with_stand_ins: bool = False,
 ) -> ClassMatch:
     """Find each of a detector's `labels` among `classes` (background first).
 
     A label that the user's `synonyms` map to a class is looked up under that name only. Any other label is
-    looked up under its own name first, and then under its `alternatives`. Case, spaces, hyphens and
+    looked up under its own name first, and then under `SYNONYMS` or `STAND_INS`. Case, spaces, hyphens and
     underscores are ignored. A plural s is ignored only if no class matches with it.
     """
     exact = {name: index for index, name in enumerate(classes) if index}
     plain = _first_indices((_plain(name), index) for name, index in exact.items())
     singular = _first_indices((_singular(name), index) for name, index in plain.items())
+    alternatives = SYNONYMS | STAND_INS if with_stand_ins else SYNONYMS
     built_in = {_plain(label): names for label, names in alternatives.items()}
     user_synonyms = {_plain(label): name for label, name in (synonyms or {}).items()}
 

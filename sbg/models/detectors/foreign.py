@@ -112,10 +112,11 @@ def read_foreign_weights(path: Path) -> ForeignWeights:
 
 def _unpickle(path: Path) -> Any:
     # NumPy and torch warn about old file formats, which the user cannot change.
-    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-        if path.suffix == ".pkl":
+    with warnings.catch_warnings(action="ignore"):
+        if path.suffix != ".pkl":
+            return load_without_code(path)
+        with path.open("rb") as file:
             return _ArrayUnpickler(file, encoding="latin1").load()
-        return load_without_code(path)
 
 
 class _ArrayUnpickler(pickle.Unpickler):

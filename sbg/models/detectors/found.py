@@ -1,5 +1,6 @@
 """`Found`, the labelled boxes that any detector finds in one image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from sbg.models.boxes import box_iou
 from sbg.models.detectors.base import Detections, PreprocessedImage
-from sbg.models.detectors.class_matching import ClassMatch
 
 # Above these IoUs, two boxes count as one object. Different objects can overlap a lot, as a rider and a
 # bicycle do. So boxes with different labels, such as "car" and "truck" on one van, must be nearly equal.
@@ -55,10 +55,10 @@ class Found:
             kept.append(best)
         return self[torch.tensor(kept, dtype=torch.long)]
 
-    def matched(self, match: ClassMatch) -> "Found":
-        """Replace each label by its class, and drop the detections whose label matches no class.
+    def matched(self, classes_by_label: Sequence[int]) -> "Found":
+        """Replace each label by its class, and drop the detections whose class is 0.
 
         Duplicates are merged again, because several labels may share a class.
         """
-        classes = torch.tensor(match.classes)[self.labels]
+        classes = torch.tensor(classes_by_label)[self.labels]
         return Found(self.boxes, classes, self.scores)[classes > 0].merged()

@@ -35,7 +35,7 @@ class MatchedDetector:
         match: The class of each of the detector's labels.
     """
 
-    @explain_out_of_memory("stop other programs that use the GPU")
+    @explain_out_of_memory()
     def __init__(
         self,
         name: str | Path,
@@ -98,7 +98,7 @@ class MatchedDetector:
 
     def detect(self, image: Image) -> Found:
         """Find the objects of an RGB `image` whose labels are classes of the model. Classes count from 1."""
-        return self._detector.detect(image, self.min_score).matched(self.match)
+        return self._detector.detect(image, self.min_score).matched(self.match.classes)
 
     def detect_unmatched(self, images: Sequence[Image]) -> list[Found]:
         """Find all objects of each RGB image. Their labels are indices into `labels`, and not classes."""

@@ -10,10 +10,10 @@ from PIL import Image
 
 from sbg.core.errors import UserError
 from sbg.models.boxes import box_iou, nms
-from sbg.models.checkpoint import describe_checkpoint, load_checkpoint
 from sbg.models.checkpoint.config import read_config
 from sbg.models.checkpoint.detector import load_detector
 from sbg.models.checkpoint.entries import unknown_entries
+from sbg.models.checkpoint.load import describe_checkpoint, load_checkpoint
 from sbg.models.detectors.config import Selection
 from sbg.settings import ModelSettings, Settings
 from tests.models.checkpoint.random_checkpoints import CONTEXT, HEAD, RELATION, write_run

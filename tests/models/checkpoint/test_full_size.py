@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sbg.models.checkpoint import load_checkpoint
+from sbg.models.checkpoint.load import load_checkpoint
 from sbg.models.detectors.maskrcnn_benchmark import Architecture
 from sbg.settings import ModelSettings, Settings
 from tests.models.checkpoint.random_checkpoints import PREDICTORS, X101, tensor_shapes

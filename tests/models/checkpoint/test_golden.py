@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from sbg.models.checkpoint import load_checkpoint
 from sbg.models.checkpoint.config import read_config
 from sbg.models.checkpoint.detector import load_detector
+from sbg.models.checkpoint.load import load_checkpoint
 from sbg.models.detectors.foreign import read_foreign_weights
 from sbg.models.geometry import box_masks
 from sbg.models.model import rescale

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sbg.core.errors import UserError
-from sbg.models.checkpoint import describe_checkpoint, load_checkpoint
+from sbg.models.checkpoint.load import describe_checkpoint, load_checkpoint
 from sbg.models.detectors.build import build_detector, rebuild_detector
 from sbg.settings import DetectorSettings, ModelSettings, Settings
 from tests.models.checkpoint.random_checkpoints import (

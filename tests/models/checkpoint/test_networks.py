@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from sbg.models.batch import ObjectBatch
-from sbg.models.checkpoint import load_checkpoint
+from sbg.models.checkpoint.load import load_checkpoint
 from sbg.settings import ModelSettings, Settings
 from tests.models.checkpoint.plain_network import run_network
 from tests.models.checkpoint.random_checkpoints import (

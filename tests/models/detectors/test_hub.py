@@ -90,7 +90,9 @@ def test_duplicates_are_merged_but_a_rider_stays_on_the_bicycle():
     boxes = [[0, 0, 99, 99], [0, 0, 99, 79], [0, 0, 99, 74], [1, 1, 99, 99], [200, 0, 299, 99]]
     found = Found(torch.tensor(boxes).float(), torch.tensor([0, 0, 1, 2, 0]), torch.linspace(1, 0.5, 5))
     assert found.merged().boxes.tolist() == [boxes[0], boxes[2], boxes[4]]
-    as_bags = found.merged().matched(match_classes(["handbag", "suitcase"], ["__background__", "bag"]))
+    as_bags = found.merged().matched(
+        match_classes(["handbag", "suitcase"], ["__background__", "bag"]).classes
+    )
     assert (as_bags.boxes.tolist(), as_bags.labels.tolist()) == ([boxes[0], boxes[4]], [1, 1])
 
 
