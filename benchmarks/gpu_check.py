@@ -28,21 +28,28 @@ import torch
 from benchmarks import detector_memory, extract
 from benchmarks.generated_cache import write_cache
 from benchmarks.train_bgan import seconds, time_plain_algorithm
-from sbg import cli
+from sbg import Cache, SceneGraphRecall, cli, fitting_splits
 from sbg.core.devices import describe_device, pick_device
+from sbg.corrections import Inf, Reweight
 from sbg.datasets import load_dataset
 from sbg.datasets.synthetic import write_scenes
 from sbg.evaluate import evaluate
 from sbg.init.settings_file import save_settings
 from sbg.settings import load_settings
 from sbg.train_bgan import BalancedRecipe, PaperRecipe, train_bgan, train_generator
-from support.toy_outputs import save_npz, toy_image
+from sbg.train_sgg.method import method_names
+from support.outputs import as_dictionaries
+from support.toy_outputs import save_npz, toy_image, write_toy_cache
 
 MODELS = {"predcls": "transformer", "sgcls": "motif", "sgdet": "vctree"}
 # In points of the mean over all metrics. One rare relation that flips in a tie moves some by a point.
 SAME_WORK, OTHER_RANDOM_NUMBERS = 0.3, 5
 
 on_the_cpu = partial(patch.object, torch.cuda, "is_available", lambda: False)
+
+
+def moved(values, device):
+    return {name: torch.as_tensor(value).to(device) for name, value in values.items()}
 
 
 class Check:
@@ -151,6 +158,51 @@ class Check:
         )
         self.sbg("eval", "--no-report")
 
+    def debiasing(self):
+        self.sbg(
+            "init", write_scenes(Path("scenes"), *self.size((100, 20, 20), (12, 3, 3))), "--backbone=tiny"
+        )
+        for method in method_names():
+            self.sbg("train-sgg", f"--debias={method}", f"--iterations={self.size(20, 2)}", "--force")
+
+    def in_a_training_loop(self):
+        """The metric and the corrections, on tensors that a user's loop has on the GPU."""
+        cache, device = Cache(write_toy_cache(Path("cache.zarr"))), pick_device()
+        records = [part.slice(row, row + 1) for part in cache.parts("test") for row in range(len(part))]
+        values = []
+        for place in ("cpu", device):
+            metric = SceneGraphRecall("predcls", cache.header.num_predicates).to(place)
+            metric.update(
+                *([moved(each, place) for each in side] for side in as_dictionaries("predcls", records))
+            )
+            values.append(torch.stack(list(metric.compute().values())).cpu())
+        self.at_most(
+            "SceneGraphRecall against the CPU's",
+            float((values[0] - values[1]).abs().max()),
+            "points",
+            SAME_WORK,
+        )
+
+        toy = toy_image(np.random.default_rng(0), 0, objects=12)
+        names = {"features": "union_features", "boxes": "gt_boxes", "labels": "gt_labels"}
+        given = {
+            name: torch.tensor(toy[names.get(name, name)]) for name in (*names, "logits", "pairs", "size")
+        }
+        recipes = BalancedRecipe(iterations=self.size(50, 2)), PaperRecipe(iterations=self.size(50, 2))
+        generators = [train_generator(cache, recipe, 0) for recipe in recipes]
+        for correction in (*generators, *(kind().fit_on(*fitting_splits(cache)) for kind in (Reweight, Inf))):
+            with on_the_cpu(), torch.no_grad():
+                expected = correction(**given)
+            calls = {correction.method: correction}
+            if correction in generators and not self.is_small:
+                calls[f"compiled {correction.method}"] = torch.compile(correction.to(device), fullgraph=True)
+            for name, call in calls.items():
+                with torch.autocast(device.type), torch.no_grad():
+                    gap = (call(**moved(given, device)).cpu() - expected).abs().max() / expected.max()
+                self.at_most(
+                    f"{name} in mixed precision against the CPU's", float(gap), "of the largest", 1e-3
+                )
+
     def demo(self):
         if not self.is_small:
             self.sbg("demo")
@@ -192,7 +244,9 @@ class Check:
 
 
 PARTS = {task: partial(Check.pipeline, task=task) for task in MODELS} | {
+    "debias": Check.debiasing,
     "import": Check.imported,
+    "loop": Check.in_a_training_loop,
     "demo": Check.demo,
     "cache": Check.stages_2_and_3,
     "paper": Check.paper_size,

@@ -247,6 +247,7 @@ def simulated_cuda(capacity=8 << 30):
         "torch.accelerator.current_accelerator": lambda **_: None,
         "torch.backends.cudnn.is_acceptable": lambda _: False,
         "torch.autocast.__init__": autocast_on_the_cpu,
+        "torch.is_autocast_enabled": lambda *_, ask=torch.is_autocast_enabled: ask("cpu"),
         "torch.optim.Optimizer._group_tensors_by_device_and_dtype": staticmethod(group_by_device),
     }
     with ExitStack() as stack:
