@@ -52,11 +52,10 @@ def why_protected(path: Path, owner: Owner = "") -> str | None:
         return None if owner(path) else "is not an unchanged file that sbg wrote for this project or model"
     if not has_record(path):
         return "exists, and sbg has no record that it wrote this file"
-    owners = dict(line.partition(" ")[::2] for line in _record(path).read_text("ascii").splitlines())
-    recorded = owners.get(digest_bytes(path))
-    if recorded is None:
+    recorded = _recorded(path)
+    if not recorded:
         return "was changed after sbg wrote it"
-    return None if recorded == _digest_text(owner) else "was written for another model"
+    return None if recorded[0] == _digest_text(owner) else "was written for another model"
 
 
 def require_replaceable(paths: Iterable[Path], way_out: str = _OTHER_PLACE, owner: Owner = "") -> None:
@@ -86,17 +85,19 @@ def replacing_together(folder: Path, names: Sequence[str], owner: Owner = "") ->
         move_files(scratch, folder, names, owner)
 
 
-def move_files(scratch: Path, folder: Path, names: Sequence[str], owner: Owner = "") -> None:
+def move_files(
+    scratch: Path, folder: Path, names: Sequence[str], owner: Owner = "", inputs: str = ""
+) -> None:
     """Replace all `names` in `folder` by the files that `scratch` has. Other files in `folder` stay.
 
     Old and new files are never there at once. The last of several `names` is removed first and written last,
-    so the set is complete if that file exists.
+    so the set is complete if that file exists. `inputs` is recorded for `is_made_from`.
     """
     require_replaceable((folder / name for name in names), owner=owner)
     written = [name for name in names if (scratch / name).exists()]
     for name in written if isinstance(owner, str) else ():
         # The record comes first and keeps its earlier lines, so a killed process leaves no unknown file.
-        record_as_own(folder / name, str(owner), contents=scratch / name)
+        record_as_own(folder / name, str(owner), scratch / name, inputs)
     for name in reversed(names) if len(names) > 1 else ():
         (folder / name).unlink(missing_ok=True)
     for name in written:
@@ -112,11 +113,22 @@ def remove_if_own(path: Path) -> bool:
     return True
 
 
-def record_as_own(path: Path, owner: str = "", contents: Path | None = None) -> None:
+def record_as_own(path: Path, owner: str = "", contents: Path | None = None, inputs: str = "") -> None:
     """Record that sbg wrote `path`, with the bytes of the file `contents` if they are not there yet."""
     _record(path).parent.mkdir(exist_ok=True)
     with _record(path).open("a", encoding="ascii") as record:
-        record.write(f"{digest_bytes(contents or path)} {_digest_text(owner)}\n")
+        record.write(f"{digest_bytes(contents or path)} {_digest_text(owner)} {_digest_text(inputs)}\n")
+
+
+def is_made_from(path: Path, inputs: str) -> bool:
+    """Return whether sbg wrote `path` from the same `inputs`, and the file is unchanged since."""
+    return path.is_file() and has_record(path) and _recorded(path)[1:] == [_digest_text(inputs)]
+
+
+def _recorded(path: Path) -> list[str]:
+    """Return the digests of the owner and of the inputs that the present bytes of `path` were written for."""
+    lines = (line.split(" ") for line in _record(path).read_text("ascii").splitlines())
+    return {contents: others for contents, *others in lines}.get(digest_bytes(path), [])
 
 
 def has_record(path: Path) -> bool:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import networkx
 import torch
@@ -13,12 +12,11 @@ from PIL.Image import new as new_image
 
 from sbg.cache_schema.lineage import relative_path
 from sbg.core.errors import UserError
-from sbg.core.files import move_files, numbered, scratch_folder, why_protected
+from sbg.core.files import is_made_from, move_files, numbered, scratch_folder, why_protected
 from sbg.core.loops import long_loop
 from sbg.core.scene_graph import SceneGraph
 from sbg.datasets.image_files import file_digest
 from sbg.datasets.images import IMAGE_SUFFIXES, has_further_frames
-from sbg.predict.done import DoneFiles
 from sbg.predict.drawing import draw_graph
 from sbg.predict.given_boxes import BoxesFile
 from sbg.predict.images import rgb_image
@@ -101,8 +99,8 @@ def predict_files(
     labels = boxes.labels(predictor.model.classes) if boxes and predictor.takes_labels else {}
     predictor.check_inputs(has_boxes=boxes is not None, has_labels=boxes is not None and boxes.has_labels)
     folder = _OutputFolder(Path(out), predictor.model.fingerprint, top, min_score, pair, graphml, draw)
-    done = DoneFiles(folder.path, predictor, [top, min_score, pair, boxes and boxes.box_format])
-    batch: list[tuple[Path, Any, GivenImage]] = []
+    settings = [predictor.fingerprint(), top, min_score, pair, boxes and boxes.box_format]
+    batch: list[tuple[Path, str, GivenImage]] = []
 
     def finish_batch(scratch: Path) -> Iterator[Outcome]:
         try:
@@ -111,18 +109,19 @@ def predict_files(
             yield from (Outcome(path, problem=f"{path}: {error}") for path, _, _ in batch)
         else:
             for (path, inputs, given), graph in zip(batch, graphs, strict=True):
-                outcome = folder.write(path, given, graph, scratch)
-                if not outcome.problem:
-                    done.add(outcome.written, inputs)
-                yield outcome
+                yield folder.write(path, inputs, given, graph, scratch)
         batch.clear()
 
     with scratch_folder(folder.path) as scratch:
         for path in long_loop(images or [*map(Path, boxes.entries if boxes else ())], "Predicting"):
             try:
                 key = boxes.key_of(path) if boxes and images else path.as_posix()
-                inputs = [images and _digest_of(path), boxes and asdict(boxes.entries[key]), labels.get(key)]
-                if skip_done and done.are_done(files := folder.files_of(path).values(), inputs):
+                entry = boxes and [asdict(boxes.entries[key]), labels.get(key)]
+                inputs, files = (
+                    json.dumps([settings, images and _digest_of(path), entry]),
+                    folder.files_of(path).values(),
+                )
+                if skip_done and all(is_made_from(file, inputs) for file in files):
                     yield Outcome(path, written=tuple(files))
                     continue
                 image = rgb_image(path) if images else None
@@ -179,7 +178,9 @@ class _OutputFolder:
         )
         return {suffix: self.path / f"{stem}{suffix}" for suffix, is_wanted in wanted.items() if is_wanted}
 
-    def write(self, image_path: Path, given: GivenImage, graph: SceneGraph, scratch: Path) -> Outcome:
+    def write(
+        self, image_path: Path, inputs: str, given: GivenImage, graph: SceneGraph, scratch: Path
+    ) -> Outcome:
         files, problem = self.files_of(image_path), None
         origin = relative_path(image_path, self.path)
         contents = {"picture": origin, "width": given.size[0], "height": given.size[1]}
@@ -197,7 +198,9 @@ class _OutputFolder:
             except UserError as error:
                 del files[_PAIR_SUFFIX]
                 problem = f"{image_path}: {error}"
-        move_files(scratch, self.path, [file.name for file in files.values()], self._owner(image_path))
+        move_files(
+            scratch, self.path, [file.name for file in files.values()], self._owner(image_path), inputs
+        )
         remarks = []
         if files[".json"].stem != image_path.stem:
             remarks.append(

@@ -1,7 +1,9 @@
 """A frozen model and its generator, applied to new images."""
 
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from itertools import islice
 
 import numpy as np
@@ -15,6 +17,7 @@ from sbg.core.boxes import BoxFormat
 from sbg.core.devices import exact_convolutions, explain_out_of_memory, pick_device
 from sbg.core.errors import UserError
 from sbg.core.scene_graph import LEAST_SCORE, SceneGraph
+from sbg.core.weight_files import digest
 from sbg.corrections import Correction
 from sbg.corrections.graph_rules import GraphRules
 from sbg.metrics.scorer import score_pairs
@@ -127,6 +130,24 @@ class Predictor:
             f"<Predictor: {model.name}{correction} {task}, {len(model.classes) - 1:,} classes, "
             f"{len(model.predicates) - 1:,} predicates, on {model.device}>"
         )
+
+    def fingerprint(self) -> str:
+        """Return a digest of all that a graph depends on, apart from its image.
+
+        The user's own code may depend on anything, so with such a correction every call gives a new value.
+        """
+        model, generator, detector = self.model, self.generator, self.detector
+        description = [
+            version("sbg"),
+            [model.name, model.fingerprint, self.takes_labels],
+            detector and [detector.name, detector.fingerprint, detector.labels, dict(detector.synonyms)],
+            self.rules.model_dump(),
+        ]
+        if isinstance(generator, Generator):
+            return digest(
+                [*description, generator.method, generator.recipe.model_dump()], generator.state_dict()
+            )
+        return digest(description, {}) if generator is None else uuid.uuid4().hex
 
     def check_inputs(self, has_boxes: bool, has_labels: bool) -> None:
         """Raise a `UserError` if the model needs boxes or labels that will not be given."""

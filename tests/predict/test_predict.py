@@ -49,7 +49,6 @@ def test_the_graph_before_and_after(sbg):
         ]
     assert sorted(path.name for path in Path("out").iterdir()) == [
         ".sbg",
-        ".sbg-done",
         "new.graph.png",
         "new.json",
         "new.pair.png",

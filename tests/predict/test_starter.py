@@ -79,7 +79,6 @@ def test_a_photograph_needs_no_project(sbg):
     assert 0 < graph["strength"] < 1
     assert sorted(path.as_posix() for path in Path().rglob("*.*")) == [
         "graphs/.sbg",
-        "graphs/.sbg-done",
         "graphs/photo.graph.png",
         "graphs/photo.json",
         "photo.jpg",
