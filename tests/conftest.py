@@ -91,8 +91,8 @@ def make_project(sbg):
     def make(folder, entries, commands=(), scenes=None):
         with chdir(folder):
             if scenes:
-                write_scenes("scenes", *scenes)
-                Path("sbg.toml").write_text('[data]\npath = "scenes"\n[detector]\nbackbone = "tiny"\n')
+                write_scenes("my scenes", *scenes)
+                Path("sbg.toml").write_text('[data]\npath = "my scenes"\n[detector]\nbackbone = "tiny"\n')
             else:
                 Album("data")
                 sbg("init", "data", "--backbone", "tiny")

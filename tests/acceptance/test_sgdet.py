@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from sbg.datasets.synthetic import write_scenes
-from tests.train_detector.projects import KINDS
+from tests.train_detector.kinds import KINDS
 
 
 @pytest.mark.acceptance

@@ -179,10 +179,10 @@ def test_a_failure_while_writing_leaves_the_earlier_results_whole(cache, tmp_pat
     evaluate(cache, out=tmp_path, report=False)
     before = folder_contents(tmp_path)
 
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("sbg.evaluate.report.page._draw_figures", full_disk)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", full_disk)
     with pytest.raises(UserError, match="No space left"):
         evaluate(cache, [Sharpened(HEADER)], out=tmp_path)
     assert folder_contents(tmp_path) == before

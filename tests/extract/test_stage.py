@@ -171,7 +171,7 @@ def retrain(project, sbg):
 
 
 def relabel(project, sbg):
-    path = project / "scenes" / "val" / "_annotations.coco.json"
+    path = project / "my scenes" / "val" / "_annotations.coco.json"
     annotations = json.loads(path.read_text())
     annotations["annotations"][0]["bbox"][2] += 1
     path.write_text(json.dumps(annotations))
@@ -186,7 +186,7 @@ def relabel(project, sbg):
         (None, ("--feature-width", 8), "different feature width"),
         (None, ("--split", "val", "--pairs", "annotated"), "extract.pairs changed from all to annotated"),
         (None, ("--keep-best", 5), "is for sgdet"),
-        (lambda project, _: next(project.glob("scenes/test/*.png")).unlink(), (), ".png"),
+        (lambda project, _: next(project.glob("my scenes/test/*.png")).unlink(), (), ".png"),
     ],
 )
 def test_other_weights_data_or_settings_never_mix_in(project, sbg, refused, change, options, cause):
@@ -200,7 +200,7 @@ def test_other_weights_data_or_settings_never_mix_in(project, sbg, refused, chan
 def test_a_split_is_not_finished_with_other_images_than_it_was_begun_with(project, sbg, refused):
     sbg(*EXTRACT_TEST)
     (project / "cache.zarr/test/zarr.json").unlink()
-    Image.new("RGB", (128, 128)).save(min(project.glob("scenes/test/*.png")))
+    Image.new("RGB", (128, 128)).save(min(project.glob("my scenes/test/*.png")))
     assert "other data or settings" in refused(*EXTRACT_TEST)
     before = {path.name for path in project.glob("cache.zarr/test/part-*")}
     sbg(*EXTRACT_TEST, "--force")

@@ -8,9 +8,7 @@ import pytest
 from PIL import Image
 
 from sbg import UserError
-from sbg.datasets.synthetic import write_scenes
 from sbg.predict import load_predictor
-from support.settings import edit_settings
 from tests.datasets.writers import write_json
 from tests.models.detectors.hub_models import save_detector
 
@@ -101,16 +99,14 @@ def test_the_further_frames_of_an_animation_are_named(sbg):
     assert "b.png: Only the first frame" in output
 
 
-def test_only_what_reads_no_pixels_works_without_the_image(sgcls_project, tmp_path, sbg):
+def test_only_what_reads_no_pixels_works_without_the_image(sgcls_project, tmp_path, make_project):
     given = {"boxes": [[5, 5, 40, 40], [20, 30, 90, 80]], "labels": [1, 2], "size": (128, 128)}
     with pytest.raises(UserError, match="the model transformer reads pixels"):
         load_predictor(sgcls_project / "sbg.toml").graph(**given)
 
-    config = tmp_path / "sbg.toml"
-    sbg("init", write_scenes(tmp_path / "data", 12, 4, 2), "--backbone", "tiny", "--config", config)
-    edit_settings({"model.pixels": False, "train.iterations": 2, "extract.features": "backbone"}, config)
-    for command in ("train-sgg", "extract", "train-bgan --iterations 2"):
-        sbg(*command.split(), "--config", config)
+    entries = {"model.pixels": False, "train.iterations": 2, "extract.features": "backbone"}
+    commands = ["train-sgg", "extract", "train-bgan --iterations 2"]
+    config = make_project(tmp_path, entries, commands, scenes=(12, 4, 2)) / "sbg.toml"
     with pytest.raises(UserError, match="sbg-balanced reads pixels"):
         load_predictor(config, strength=1).graph(**given)
     plain = load_predictor(config, corrected=False)

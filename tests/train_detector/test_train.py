@@ -18,13 +18,16 @@ from sbg.train_detector import loop, train_detector
 from sbg.train_detector.batches import Batches
 from sbg.train_detector.recipe import images_at_once
 from support.memory import saved_bytes
-from tests.train_detector.projects import KINDS, write_project
+from tests.train_detector.kinds import KINDS, sgdet
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def trained(request, tmp_path_factory, sbg):
+def trained(request, tmp_path_factory, sbg, make_project):
     """The settings file of a project whose detector was trained on 20 images, and what that printed."""
-    config = write_project(tmp_path_factory.mktemp("project"), request.param)
+    config = (
+        make_project(tmp_path_factory.mktemp("project"), sgdet(request.param), scenes=(20, 8, 4)) / "sbg.toml"
+    )
+    config.write_text(config.read_text().replace('"tiny"', '"tiny"  # no download'))
     return config, sbg("train-detector", "--config", config, "--iterations", 200)
 
 
@@ -46,7 +49,9 @@ def test_it_learns_and_reports_coco_map(trained):
 
 
 def test_the_settings_name_the_detector_and_keep_their_comments(trained):
-    assert trained[0].read_text().endswith('"tiny"  # no download\nweights = "detector.safetensors"\n')
+    assert re.search(
+        r'"tiny"  # no download\nkind = .*\n+weights = "detector.safetensors"\n', trained[0].read_text()
+    )
 
 
 def test_the_saved_detector_finds_and_classifies_a_new_images_objects(trained):
@@ -109,8 +114,8 @@ def test_a_newer_or_cut_file_is_refused(trained, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_interrupted_training_continues_to_the_same_weights(kind, tmp_path, monkeypatch):
-    settings = load_settings(write_project(tmp_path, kind, train=5, val=1))
+def test_an_interrupted_training_continues_to_the_same_weights(kind, tmp_path, monkeypatch, make_project):
+    settings = load_settings(make_project(tmp_path, sgdet(kind), scenes=(5, 1, 4)) / "sbg.toml")
     whole = train_detector(settings, iterations=6, out=tmp_path / "whole.safetensors").path
 
     def interrupted(self, start, stop, between=Batches.between):
@@ -137,8 +142,8 @@ def test_an_interrupted_training_continues_to_the_same_weights(kind, tmp_path, m
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_images_without_boxes_and_boxes_without_area_train(kind, tmp_path, sbg):
-    config = write_project(tmp_path, kind, train=4, val=1)
+def test_images_without_boxes_and_boxes_without_area_train(kind, tmp_path, sbg, make_project):
+    config = make_project(tmp_path, sgdet(kind), scenes=(4, 1, 4)) / "sbg.toml"
     (annotations,) = (tmp_path / "my scenes/train").glob("*.json")
     contents = json.loads(annotations.read_text())
     for table in ("annotations", "rel_annotations"):
@@ -148,8 +153,8 @@ def test_images_without_boxes_and_boxes_without_area_train(kind, tmp_path, sbg):
     assert "Training on 4 images" in sbg("train-detector", "--config", config, "--iterations", 4)
 
 
-def test_a_missing_image_stops_it_before_anything_is_written(tmp_path, refused):
-    config = write_project(tmp_path, "torchvision", train=3, val=1)
+def test_a_missing_image_stops_it_before_anything_is_written(tmp_path, refused, make_project):
+    config = make_project(tmp_path, sgdet("torchvision"), scenes=(3, 1, 4)) / "sbg.toml"
     (tmp_path / "my scenes/val/00003.png").unlink()
     assert "00003.png" in refused("train-detector", "--config", config)
     assert not list(tmp_path.glob("detector*"))
@@ -164,15 +169,15 @@ def test_a_missing_image_stops_it_before_anything_is_written(tmp_path, refused):
         ("torchvision", "swin_tiny_patch4_window7_224", "one size only"),
     ],
 )
-def test_what_cannot_be_trained_is_refused(tmp_path, kind, backbone, cause):
-    settings = load_settings(write_project(tmp_path, kind, train=2, val=1))
+def test_what_cannot_be_trained_is_refused(tmp_path, kind, backbone, cause, make_project):
+    settings = load_settings(make_project(tmp_path, sgdet(kind), scenes=(2, 1, 4)) / "sbg.toml")
     with pytest.raises(UserError, match=cause):
         train_detector(settings.override("detector", backbone=backbone))
 
 
 @pytest.mark.skipif(find_spec("detectron2") is not None, reason="detectron2 is installed")
-def test_without_detectron2_the_message_gives_the_install_command(tmp_path, refused):
-    config = write_project(tmp_path, "detectron2", train=2, val=1)
+def test_without_detectron2_the_message_gives_the_install_command(tmp_path, refused, make_project):
+    config = make_project(tmp_path, sgdet("detectron2"), scenes=(2, 1, 4)) / "sbg.toml"
     assert "conda install -c conda-forge" in refused("train-detector", "--config", config)
     with pytest.raises(UserError, match="conda install -c conda-forge"):
         build_detector(load_settings(config), ())
@@ -195,10 +200,10 @@ def test_accumulated_gradients_give_the_step_of_the_whole_batch(at_once):
     torch.testing.assert_close(layer.weight, wanted)
 
 
-def test_preset_paper_holds_the_activations_of_one_image(tmp_path):
-    settings = load_settings(write_project(tmp_path, "torchvision", 1, 1, 1)).override(
-        "model", preset="paper"
-    )
+def test_preset_paper_holds_the_activations_of_one_image(tmp_path, make_project):
+    settings = load_settings(
+        make_project(tmp_path, sgdet("torchvision"), scenes=(1, 1, 1)) / "sbg.toml"
+    ).override("model", preset="paper")
     assert images_at_once(settings) == 1
     assert images_at_once(settings.override("detector", images_at_once=4)) == 4
     assert saved_bytes(1, is_small=True)[0] < 0.55 * saved_bytes(2, is_small=True)[0]

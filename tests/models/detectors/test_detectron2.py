@@ -14,7 +14,7 @@ from sbg.models.boxes import clip_boxes
 from sbg.models.detectors.build import build_detector, rebuild_detector
 from sbg.settings import DetectorSettings, ModelSettings, Settings, load_settings
 from sbg.train_detector import train_detector
-from tests.train_detector.projects import needs_detectron2, write_project
+from tests.train_detector.kinds import needs_detectron2, sgdet
 
 pytestmark = needs_detectron2
 
@@ -153,9 +153,9 @@ def test_an_unsupported_config_is_refused(tmp_path, name, text, cause):
         load(tmp_path / "model_final.pth", tmp_path / name)
 
 
-def test_training_starts_from_a_detector_for_other_classes(tmp_path):
+def test_training_starts_from_a_detector_for_other_classes(tmp_path, make_project):
     stem = library_model(tmp_path).backbone.bottom_up.stem.conv1.weight
-    settings = load_settings(write_project(tmp_path, "detectron2", train=4, val=1))
+    settings = load_settings(make_project(tmp_path, sgdet("detectron2"), scenes=(4, 1, 4)) / "sbg.toml")
 
     trained = train_detector(
         settings.override("detector", weights=tmp_path / "model_final.pth"), iterations=3
@@ -165,12 +165,12 @@ def test_training_starts_from_a_detector_for_other_classes(tmp_path):
     torch.testing.assert_close(load_file(trained.path)["model.backbone.bottom_up.stem.conv1.weight"], stem)
 
 
-def test_training_starts_from_the_configs_caffe2_backbone(tmp_path):
+def test_training_starts_from_the_configs_caffe2_backbone(tmp_path, make_project):
     imagenet = tmp_path / "R-50.pkl"
     library_model(tmp_path, **{"MODEL.WEIGHTS": str(imagenet), "MODEL.BACKBONE.FREEZE_AT": 1})
     blobs = {"conv1_w": np.full((8, 3, 7, 7), 0.01, "f"), "res_conv1_bn_s": np.full(8, 0.5, "f")}
     imagenet.write_bytes(pickle.dumps({"blobs": blobs}, protocol=2))
-    settings = load_settings(write_project(tmp_path, "detectron2", train=4, val=1))
+    settings = load_settings(make_project(tmp_path, sgdet("detectron2"), scenes=(4, 1, 4)) / "sbg.toml")
 
     trained = train_detector(settings.override("detector", config=tmp_path / "config.yaml"), iterations=1)
 
