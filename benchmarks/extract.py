@@ -66,8 +66,7 @@ class Figures(NamedTuple):
 
     @property
     def agrees(self):
-        """Half precision may flip one of an image's many close decisions; float32 seldom does."""
-        return self.largest_gap <= TOLERANCES[self.precision] if self.gaps else self.precision == "mixed"
+        return bool(self.gaps) and self.largest_gap <= TOLERANCES[self.precision]
 
 
 @torch.no_grad()
@@ -169,6 +168,9 @@ def main(task, images):
     print(f"extract:    {figures.seconds / images:.3f} s an image ({figures.precision})")
     print(f"ratio:      {figures.ratio:.2f} (target {TARGETS[device.type]})")
     print(f"writing:    {figures.writing / figures.seconds:.1%} of extract's time (target: under 10%)")
+    if not figures.gaps and figures.precision == "mixed":
+        print("agreement:  not measured, as rounding changed the objects of every image; use --task predcls")
+        return
     print(f"agreement:  same objects in {len(figures.gaps)} image(s), logits within {figures.largest_gap}")
     if not figures.agrees:
         raise click.ClickException("extract and the plain loop disagree")

@@ -232,8 +232,10 @@ class Check:
     def paper_size(self):
         figures = extract.compare("sgdet", self.size(64, 2), self.is_small)
         self.ratio(f"extract at the paper's size ({figures.precision}) over plain float32", figures.ratio, 4)
+        # In SGDet, half precision flips one of the many close decisions of nearly every image.
+        figures = extract.compare("predcls", self.size(16, 2), self.is_small)
         self.add(
-            "its logits against plain float32",
+            f"its logits on true boxes ({figures.precision}) against plain float32",
             figures.largest_gap,
             "of the largest",
             verdict="ok" if figures.agrees else "failed",
@@ -284,7 +286,8 @@ def main(out, names, is_small):
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(json.dumps(report, indent=1) + "\n")
     table = pd.DataFrame(check.rows).drop(columns="error", errors="ignore")
-    print(report["device"], table.to_string(index=False, na_rep="", float_format="{:.3g}".format), sep="\n")
+    text = table.to_string(index=False, na_rep="", float_format="{:.3g}".format, max_colwidth=70)
+    print(report["device"], text, sep="\n")
     print(*(f"Warning: {line}" for line in report["warnings"]), f"Wrote {out}", sep="\n")
     sys.exit(any(row["verdict"] == "failed" for row in check.rows))
 

@@ -4,6 +4,7 @@ A step consists of some hundreds of tiny kernels, which take longer to launch th
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class ReplayedSteps:
         self._step, self._optimizers = step, optimizers
         self._batch: Batch = {}
         self._steps, self._losses = 0, torch.empty(0)
-        self._stream = torch.cuda.Stream()
+        self._stream = _side_stream(torch.cuda.current_device())
         self._is_eager = False
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             # A graph holds the address of a learning rate, so a schedule must change the rate in place.
@@ -104,6 +105,12 @@ class ReplayedSteps:
             f"The CUDA graph {fault}, so training continues without it. "
             "A CUDA graph only makes training faster, so the results are just as exact."
         )
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Return one stream for all trainings, because cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
 
 
 @torch.no_grad()

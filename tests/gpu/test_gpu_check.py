@@ -23,6 +23,7 @@ def test_every_command_runs_and_agrees_with_the_cpu(gpu, tmp_path):
     assert commands == set(main.list_commands(None))
     assert sum("against the CPU's" in row["what"] for row in report["rows"]) >= 7
     assert sum(row["unit"] == "times" and row["value"] > 0 for row in report["rows"]) == 3
+    assert all(row["value"] is not None for row in report["rows"] if row["verdict"] == "ok")
     assert gpu.replays
     assert report["warnings"] == []
     assert "simulated GPU" in result.stdout
