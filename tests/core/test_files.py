@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from sbg.core.files import replacing, replacing_together
+from sbg.core.files import is_made_from, replacing, replacing_together, why_protected
 from sbg.core.weight_files import save_tensors
 
 
@@ -48,6 +48,15 @@ def test_only_the_scratch_folder_of_a_killed_command_is_removed(tmp_path):
             (later / "table.csv").write_text("second")
     assert (tmp_path / "table.csv").read_text() == "first"
     assert {path.name for path in tmp_path.iterdir()} == {"table.csv", ".my_notes", ".sbg"}
+
+
+def test_a_record_of_release_0_3_names_the_owner_but_no_inputs(tmp_path):
+    (graph := tmp_path / "graph.json").write_text("{}")
+    (tmp_path / ".sbg").mkdir()
+    (tmp_path / ".sbg/366c973d7c894f99").write_text("1349cde127705c16 72347b00c5cd9f16\n")
+    assert why_protected(graph, "model") is None
+    assert why_protected(graph, "other model") == "was written for another model"
+    assert not is_made_from(graph, "")
 
 
 def test_windows_gets_a_whole_path_to_another_drive(tmp_path, monkeypatch, toy_cache, sbg):
