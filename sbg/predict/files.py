@@ -117,10 +117,8 @@ def predict_files(
             try:
                 key = boxes.key_of(path) if boxes and images else path.as_posix()
                 entry = boxes and [asdict(boxes.entries[key]), labels.get(key)]
-                inputs, files = (
-                    json.dumps([settings, images and _digest_of(path), entry]),
-                    folder.files_of(path).values(),
-                )
+                inputs = json.dumps([settings, images and _digest_of(path), entry])
+                files = folder.files_of(path).values()
                 if skip_done and all(is_made_from(file, inputs) for file in files):
                     yield Outcome(path, written=tuple(files))
                     continue

@@ -17,11 +17,8 @@ Label = int | str
 def classes_for(labels: Sequence[Label], classes: Sequence[str]) -> list[int]:
     """Return the class that the model sees for each label: a synonym or a stand-in, or else 0."""
     names = list({label for label in labels if isinstance(label, str)})
-    found = (
-        dict(zip(names, match_classes(names, classes, with_stand_ins=True).classes, strict=True))
-        if names
-        else {}
-    )
+    matched = match_classes(names, classes, with_stand_ins=True).classes if names else ()
+    found = dict(zip(names, matched, strict=True))
     return [found[label] if isinstance(label, str) else label for label in labels]
 
 
